@@ -104,7 +104,7 @@ d2l.check(squared_distances, judge_distances)
 # %% [markdown] tags=["solution"]
 # Expand the square: $\|u - v\|^2 = \|u\|^2 - 2\, u \cdot v + \|v\|^2$. All the middle terms
 # together are the product $UV^\top$. Subtracting every pair by broadcasting has no loop either, but
-# it writes and rereads $mpd$ numbers for a few FLOP each, so it sits at the foot of the roofline.
+# it writes and rereads $mpd$ numbers for a few FLOPs each, so it sits at the foot of the roofline.
 # The price of the product is rounding: the distance between two nearly equal points can come out
 # slightly negative.
 
@@ -220,7 +220,7 @@ MISTAKES = {
 # what is the shortest time that is really possible?
 
 # %% [markdown] tags=["solution"]
-# The product takes $2 \cdot 4096^3 \approx 1.4 \cdot 10^{11}$ FLOP. In 50 µs that would be 2.7
+# The product takes $2 \cdot 4096^3 \approx 1.4 \cdot 10^{11}$ FLOPs. In 50 µs that would be 2.7
 # million GFLOPS, or 137 times the GPU's rating. Your friend timed the queueing of the product, and
 # did not wait for it. Even at the rated speed it takes 6.9 ms. Turn every timing into a speed and
 # hold it against the peak: it is the quickest way to catch a missing wait.
@@ -241,7 +241,7 @@ MISTAKES = {
 #
 # Start from exercise 2, and look up `np.argpartition` and `np.einsum`. Remember that even
 # `known ** 2` makes a new array, of 31 MB. When the check passes, time both versions with
-# `d2l.benchmark`. Work out your speed in GFLOPS, counting $2 \cdot 784$ FLOP for each pair of
+# `d2l.benchmark`. Work out your speed in GFLOPS, counting $2 \cdot 784$ FLOPs for each pair of
 # pictures.
 
 # %%
@@ -292,7 +292,7 @@ d2l.check(fast_classify, judge_classifier)
 
 # %% [markdown] tags=["solution"]
 # The slow version is memory-bound. For every picture it reads all 31 MB of the known ones, and then
-# writes and rereads arrays of the same size, for just a few FLOP on each number.
+# writes and rereads arrays of the same size, for just a few FLOPs on each number.
 #
 # The cure is a batch. Exercise 2 turns the distances into one matrix product, which fetches each
 # known picture once and uses it for the whole batch. A picture's own squared length adds the same

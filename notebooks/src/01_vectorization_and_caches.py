@@ -196,15 +196,16 @@ d2l.benchmark(lambda: M @ M, budget=4 * BUDGET)
 # ## 2. One product, five ways
 #
 # To compare speeds we need a measure of work. A **FLOP** is one floating-point operation: a single
-# multiplication or addition. Let's count them in the product $A = BC$, where $B$ has $m$ rows and
-# $n$ columns, and $C$ has $n$ rows and $p$ columns. The result has $mp$ elements, and each takes
-# $n$ multiplications and about $n$ additions. So the product takes
+# multiplication or addition. (The plural is FLOPs, although as a unit it often has no s.) Let's
+# count them in the product $A = BC$, where $B$ has $m$ rows and $n$ columns, and $C$ has $n$ rows
+# and $p$ columns. The result has $mp$ elements, and each takes $n$ multiplications and about $n$
+# additions. So the product takes
 #
-# $$2mnp \text{ FLOP.}$$
+# $$2mnp \text{ FLOPs.}$$
 #
 # For two matrices of $256 \times 256$, that is about 34 million. Dividing the work by the time
-# gives a speed, which we quote in **GFLOPS**: billions of FLOP a second. If our product takes a
-# millisecond, it runs at 34 GFLOPS.
+# gives a speed, which we quote in **GFLOPS**: billions of FLOPs a second, where the capital S
+# stands for *second*. If our product takes a millisecond, it runs at 34 GFLOPS.
 #
 # We don't have to compute $A$ all at once. Any block of it needs only some rows of $B$ and some
 # columns of $C$.
@@ -324,12 +325,12 @@ d2l.compare(finalists, budget=8 * BUDGET)
 # Why do many small calls take so long? Before it does any arithmetic, a framework has to check the
 # shapes and types, pick a routine, and find memory for the result. This fixed cost is the call's
 # **overhead**, and we write it $t_0$. The arithmetic then runs at the machine's **peak** speed, $P$
-# FLOP a second. So a product of two $n \times n$ matrices should take a time of
+# FLOPs a second. So a product of two $n \times n$ matrices should take a time of
 #
 # $$t(n) = t_0 + \frac{2n^3}{P}.$$
 #
 # For example, if $t_0$ is 5 microseconds (µs) and $P$ is 100 GFLOPS, one call costs as much as
-# 500,000 FLOP. The arithmetic catches up with the overhead when $2n^3 = t_0 P$, which is at a size
+# 500,000 FLOPs. The arithmetic catches up with the overhead when $2n^3 = t_0 P$, which is at a size
 # of $n = 63$. We call that size the **crossover**.
 #
 # **Predict:** a $16 \times 16$ product is 4,096 times as much arithmetic as a $1 \times 1$ product.
@@ -383,7 +384,7 @@ plt.show()
 # is free: a $16 \times 16$ product costs about as much as multiplying two numbers. Our formula is
 # roughest near the bend, where the products are still too small to run at the peak speed.
 #
-# That explains the slowest method of section 2. A single element takes 512 FLOP, which is far less
+# That explains the slowest method of section 2. A single element takes 512 FLOPs, which is far less
 # than a call is worth. And it needs several calls, because taking a slice of a tensor is a call
 # too. (Slicing and joining can also copy the numbers, which is part of what slows the larger
 # blocks.)
@@ -397,7 +398,7 @@ plt.show()
 #
 # Suppose that calls were free. The numbers would still have to travel from memory to the **cores**,
 # the parts of the processor that do the arithmetic. Main memory is large, and slow: a core could do
-# thousands of FLOP while it waits for a single number.
+# thousands of FLOPs while it waits for a single number.
 #
 # So a processor keeps copies of recently used data close at hand, in small, fast memories called
 # **caches**. Think of your desk, the shelf beside it, and the library across town. There are
@@ -573,11 +574,11 @@ print(f"The cores want {wanted:.0e} bytes a second: {wanted / delivered:.0f} tim
 
 # %% [markdown]
 # The only way to keep such a processor busy is to **reuse** each number once it has arrived. We
-# measure reuse by the **arithmetic intensity**, $I$: the number of FLOP performed for each byte
+# measure reuse by the **arithmetic intensity**, $I$: the number of FLOPs performed for each byte
 # that is moved to or from memory.
 #
-# If the bandwidth is $\beta$ ("beta") bytes a second, then memory can feed at most $\beta I$ FLOP a
-# second. And the cores can do at most $P$. So no computation runs faster than
+# If the bandwidth is $\beta$ ("beta") bytes a second, then memory can feed at most $\beta I$ FLOPs
+# a second. And the cores can do at most $P$. So no computation runs faster than
 #
 # $$\min(P,\; \beta I).$$
 #
@@ -586,10 +587,11 @@ print(f"The cores want {wanted:.0e} bytes a second: {wanted / delivered:.0f} tim
 # **memory-bound**, and to the right it is **compute-bound**. With a peak of 100 GFLOPS and a
 # bandwidth of 20 GB/s, the ridge is at 5 FLOP per byte.
 #
-# Let's apply this to a **dense layer**, the workhorse of neural networks. It is the product $XW$,
-# where $X$ holds $b$ examples of $d$ numbers each, and $W$ holds $d \times d$ weights. The number
-# $b$ is the **batch size**. The layer performs $2bd^2$ FLOP. At the very least it must read $W$,
-# read $X$ and write the result, at four bytes a number. So its intensity is
+# Let's apply this to a **dense layer**, the workhorse of neural networks, which is also called a
+# *linear* or *fully connected* layer. It is the product $XW$, where $X$ holds $b$ examples of $d$
+# numbers each, and $W$ holds $d \times d$ weights. The number $b$ is the **batch size**. The layer
+# performs $2bd^2$ FLOPs. At the very least it must read $W$, read $X$ and write the result, at four
+# bytes a number. So its intensity is
 #
 # $$I(b) = \frac{2bd^2}{4\,(d^2 + 2bd)} .$$
 #
@@ -679,7 +681,7 @@ print(f"At the ridge, the layer runs at about {at_ridge:.0%} of the peak.")
 # 75%.](../figures/01_layer_time.svg)
 
 # %% [markdown]
-# Call the time to prepare the weights $t_W$. Each example adds $2d^2$ FLOP, which take
+# Call the time to prepare the weights $t_W$. Each example adds $2d^2$ FLOPs, which take
 # $t_1 = 2d^2 / P$ seconds. So the layer should take
 #
 # $$t(b) = t_W + b\, t_1 .$$

@@ -64,7 +64,8 @@ rng = np.random.default_rng(SEED)
 # We use the simplest model there is, so that we can check everything exactly. It multiplies each
 # feature by a weight, and adds up the results. We append a constant 1 to each example's features
 # $x_i$, so that one vector $\theta$ ("theta") holds all six **parameters**: five weights and an
-# intercept. The prediction is then the dot product $x_i^\top \theta$.
+# intercept. The prediction is then the dot product $x_i^\top \theta$. (People often say "the
+# weights" for all of a model's parameters, and so will we.)
 #
 # The loss $\ell_i$ of example $i$ is half the square of the gap between its prediction and its
 # target $y_i$. The loss $L$ of the model is the mean over all the examples:

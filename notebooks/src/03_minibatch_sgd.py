@@ -86,9 +86,10 @@ d2l.expect("the data", np.column_stack([features, targets]), by_hand, atol=1e-5)
 # testing. When you do set some aside, take the means and deviations from the training rows alone.
 #
 # Our model is linear. It multiplies the features $x_i$ of example $i$ by five weights $w$, and adds
-# a constant, which frameworks call the **bias**. We write $\theta$ ("theta") for all six
-# **parameters** together. The **loss** is half the squared gap between the prediction and the true
-# value $y_i$, averaged over the $n$ examples:
+# a constant, which frameworks call the **bias**. (It is chapter 02's intercept, and has nothing to
+# do with the bias of an estimate.) We write $\theta$ ("theta") for all six **parameters** together.
+# The **loss** is half the squared gap between the prediction and the true value $y_i$, averaged
+# over the $n$ examples:
 #
 # $$L(\theta) = \frac1n \sum_{i=1}^n \tfrac12 (x_i^\top w + \text{bias} - y_i)^2 .$$
 #
@@ -117,7 +118,7 @@ print(f"loss at the optimum: {optimum:.6f}")
 # ## 2. SGD from scratch
 #
 # SGD shuffles the data, and cuts it into batches of $b$ examples. For each batch, it takes one
-# **step**, which has three parts.
+# **step**, also called an *iteration*, which has three parts.
 #
 # 1. The **forward pass** computes the batch's mean loss.
 # 2. The **backward pass** computes that loss's gradient, $\hat g$. The framework does this for us.
@@ -127,6 +128,8 @@ print(f"loss at the optimum: {optimum:.6f}")
 #
 # The number $\eta$ ("eta") is the **learning rate**, and it sets the length of the step. If a
 # weight is 0.5, its gradient is 2 and the learning rate is 0.1, then the weight becomes 0.3.
+# Settings that we choose ourselves, such as the learning rate and the batch size, are called
+# **hyperparameters**.
 #
 # One pass through all the data is an **epoch**. After each epoch, we shuffle again.
 

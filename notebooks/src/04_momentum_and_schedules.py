@@ -63,7 +63,9 @@ d2l.set_style()
 # give them all one form. The parameters are a single tensor $\theta$, and the optimizer is an
 # **update rule**: a function that returns the next $\theta$. It is given the gradient $g$, the
 # learning rate `lr`, and a dict called `state`, in which it can remember things between steps. In
-# formulas, the learning rate is written $\eta$ ("eta"). SGD has nothing to remember:
+# formulas, the learning rate is written $\eta$ ("eta"). A rule does not care whether its gradient
+# is the full one or a batch's, so we drop the hat from chapter 03's $\hat g$. SGD has nothing to
+# remember:
 
 
 # %% tags=["setup"]
@@ -455,9 +457,10 @@ d2l.Table(rows, dict.fromkeys(rows[0], ",.0f"))
 # low.](../figures/04_noise_floor.svg)
 
 # %% [markdown]
-# We can predict its height. Recall from chapter 02 that the gradient of a batch of $b$ examples has
-# a variance of $\sigma^2 / b$, where $\sigma$ is the noise of one example. Take one parabola for
-# now, and let $V$ be the variance of $\theta$ around the minimum. A step does two things:
+# We can predict its height. Recall from chapter 02 that the gradient of a batch of $b$ examples,
+# drawn with replacement, has a variance of $\sigma^2 / b$, where $\sigma$ is the noise of one
+# example. Take one parabola for now, and let $V$ be the variance of $\theta$ around the minimum. A
+# step does two things:
 #
 # - The **pull** multiplies $\theta$ by $1 - \eta\lambda$, and so it multiplies $V$ by
 #   $(1 - \eta\lambda)^2$. For a small learning rate that is about $1 - 2\eta\lambda$, so the pull
@@ -596,7 +599,7 @@ floors
 # - **Step decay** cuts the learning rate tenfold at fixed points.
 # - **Cosine decay** follows half of a cosine wave, from the peak smoothly down to zero [2].
 # - **Warm-up** first climbs to the peak from a small value, and is followed by some kind of decay.
-#   Section 7 shows what it is for.
+#   Section 7 shows what it is for. (It shares only its name with the warm-up before a timing.)
 
 
 # %% tags=["setup"]
@@ -627,7 +630,7 @@ def three_schedules(peak, total):
 # %% [markdown]
 # We race them against two constant learning rates, from $\theta = 0$, with batches of 10.
 #
-# **Predict:** which run ends lowest? Half way through, could you tell step decay from the constant
+# **Predict:** which run ends lowest? Halfway through, could you tell step decay from the constant
 # 0.1?
 
 # %%
@@ -668,7 +671,7 @@ d2l.Table(rows, {"final excess loss": ".4f"})
 # constant between those two would do somewhat better, and section 8 tunes one properly. Lowering
 # the learning rate matters much more than how you lower it.
 #
-# Half way through, step decay is no better than the constant 0.1, and yet it ends several times
+# Halfway through, step decay is no better than the constant 0.1, and yet it ends several times
 # lower. So **don't judge a scheduled run before its end**. Warm-up gains nothing here, because a
 # bowl has the same curvature everywhere, and so its start is no more dangerous than its end.
 #

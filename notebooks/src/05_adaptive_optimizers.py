@@ -1076,9 +1076,10 @@ held_out = d2l.text_batches(
 )
 
 # %% [markdown]
-# Each example is a window of 8 tokens, and the model predicts the next token at each of them. We
-# apply our own update rules to one weight tensor at a time, each with its own state. The learning
-# rate warms up for a fifth of the run, and then falls to zero.
+# Each example is a **window** of 8 consecutive tokens, which papers call a *sequence*, and the
+# model predicts the next token at each of them. We apply our own update rules to one weight tensor
+# at a time, each with its own state. The learning rate warms up for a fifth of the run, and then
+# falls to zero.
 
 
 # %% tags=["setup"]
@@ -1247,8 +1248,9 @@ d2l.Table(rows, formats | {"share of the text": ".0%", "gradient of a row": ".4f
 # ## 9. What the state costs
 #
 # Adaptivity is not free. Each moving average holds one number for every parameter, so it is as
-# large as the model itself. Let's count the bytes in each rule's state, and check the count against
-# what the framework's own optimizer really keeps.
+# large as the model itself. All that an optimizer keeps between steps is called the **optimizer
+# state**. Let's count the bytes in each rule's state, and check the count against what the
+# framework's own optimizer really keeps.
 
 
 # %% tags=["pytorch"]

@@ -110,10 +110,10 @@ d2l.Table(rows)
 #
 # ### Tensor Cores
 #
-# Multiplying an $M \times K$ matrix by a $K \times N$ matrix takes $2MNK$ operations. In a dense
-# layer, $N$ is the batch size, if we keep one example in each column, as NVIDIA's guide does [1].
-# (Our code keeps one in each row, which changes nothing here.) So the work is in proportion to the
-# batch size, and an example costs no more in a batch of 127 than in one of 128.
+# Multiplying an $M \times K$ matrix by a $K \times N$ matrix takes $2MNK$ FLOPs. These letters come
+# from NVIDIA's guide [1], which keeps one example in each column, so in a dense layer $N$ is our
+# batch size, $b$. (Our code keeps one in each row, which changes nothing here.) So the work is in
+# proportion to the batch size, and an example costs no more in a batch of 127 than in one of 128.
 #
 # But hardware works in blocks. NVIDIA's GPUs have special units, called **Tensor Cores**, which
 # multiply small blocks of 16-bit numbers very fast. They do best when every dimension is a multiple
@@ -592,7 +592,7 @@ measured["CNN, training"]
 #
 # Let's also time inference, and a quite different network. A **GPT** is a language model that
 # consists mostly of dense layers, and [chapter 17](17_counting_a_transformer.ipynb) builds one.
-# Each example is a piece of text, which we make very short to keep the steps quick.
+# Each example is a window of text, which we make very short to keep the steps quick.
 
 # %% tags=["pytorch"]
 gpt = d2l.gpt(width=64, layers=1, context=3, seed=SEED).to(device)
@@ -933,7 +933,7 @@ losses
 #
 # For these losses, choose the batch size for the quality of the result first, and don't compare the
 # losses of runs with different batch sizes. [Chapter 08](08_memory_and_precision.ipynb) meets a
-# common *layer* with the same habit, batch normalisation.
+# common *layer* with the same property, batch normalisation.
 
 # %% [markdown] tags=["pytorch"]
 # **On a GPU.** Powers of two are advice about GPUs, so here is the same comparison for one: the
@@ -950,7 +950,7 @@ d2l.recorded_on_a_gpu("06")
 # | | PyTorch | MXNet | TensorFlow |
 # |:--|:--|:--|:--|
 # | Axes of a batch of images | colour, height, width | colour, height, width | height, width, colour |
-# | Training or inference mode | `model.train()`, `model.eval()` | inside or outside `record()` | the `training=` argument |
+# | Training or evaluation mode | `model.train()`, `model.eval()` | inside or outside `record()` | the `training=` argument |
 # | A new batch size | just runs | just runs | `tf.function` builds a new graph, unless its signature says `None` |
 # | The published set-up, on a CPU | 16-bit arithmetic | stays in 32 bits | 16-bit arithmetic |
 #

@@ -21,8 +21,8 @@
 #
 # **You need:** gradient noise from [chapter 02](02_gradient_noise.ipynb), and momentum and
 # schedules from [chapter 04](04_momentum_and_schedules.ipynb). We also use Adam and cross-entropy
-# from [chapter 05](05_adaptive_optimizers.ipynb), and `d2l.sweep` from [chapter
-# 06](06_powers_of_two.ipynb).
+# from [chapter 05](05_adaptive_optimizers.ipynb), and in section 8 the cost of a call from [chapter
+# 01](01_vectorization_and_caches.ipynb) and `d2l.sweep` from [chapter 06](06_powers_of_two.ipynb).
 
 # %% tags=["pytorch", "setup"]
 import itertools
@@ -70,10 +70,11 @@ d2l.set_style()
 # A noisy gradient points partly the wrong way, so we dare not follow it far. A larger batch has
 # less noise, so it lets us take a longer step. Let's work out how much longer, and what that gains.
 #
-# **Step 1: the fall in the loss.** Write $g$ for the true gradient, and $\hat g$ for the gradient
-# of a batch of $b$ examples. With a learning rate of $\eta$, we move by $-\eta \hat g$. Nearby, the
-# loss looks like a bowl. To keep things simple, suppose that it has the same curvature $\lambda$ in
-# every direction. Then the first two terms of Taylor's formula say that the loss falls by
+# **Step 1: the fall in the loss.** Write $g$ for the exact gradient, which chapter 02 called the
+# full gradient, and $\hat g$ for the gradient of a batch of $b$ examples. With a learning rate of
+# $\eta$, we move by $-\eta \hat g$. Nearby, the loss looks like a bowl. To keep things simple,
+# suppose that it has the same curvature $\lambda$ in every direction. Then the first two terms of
+# Taylor's formula say that the loss falls by
 #
 # $$\eta\, g^\top \hat g \;-\; \tfrac12 \lambda\, \eta^2\, \|\hat g\|^2 .$$
 #
@@ -363,9 +364,9 @@ plt.show()
 # ## 3. Scaling the learning rate
 #
 # Our derivation also predicted the best learning rate: $\eta_\text{max} / (1 + b_\text{crit} / b)$.
-# For a small batch, that is in proportion to $b$. This is the **linear scaling rule**: multiply the
-# learning rate by whatever you multiply the batch size by. But for a large batch, the formula
-# levels off at $\eta_\text{max}$.
+# For a small batch, that is in proportion to $b$. This is chapter 03's **linear scaling rule**:
+# multiply the learning rate by whatever you multiply the batch size by. But for a large batch, the
+# formula levels off at $\eta_\text{max}$.
 #
 # There is a simple way to see both. A few short steps add up to one long step on all their
 # examples, but only if the gradient hardly changes along the way.
@@ -405,9 +406,9 @@ plt.show()
 
 # %% [markdown]
 # **The linear rule works for batches smaller than the critical size, and fails for larger ones.**
-# At a batch of 1,000 it asks for a learning rate of about 7, and nothing above 0.7 worked. The
-# largest learning rate that works is the **ceiling**. The curvature of the loss sets it, however
-# exact the gradient is.
+# At a batch of 1,000 it asks for a learning rate of about 7, and nothing above 0.7 worked. We call
+# the largest learning rate that works the **ceiling**. It is the limit that chapter 03 found for a
+# bowl. The curvature of the loss sets it, however exact the gradient is.
 #
 # In section 1's round bowl, the best learning rate was half of the ceiling. A real loss also has
 # flat directions, which gain from every bit of speed, so for large batches the best is just under
@@ -604,9 +605,9 @@ plt.show()
 #
 # Does the law hold for a very different model, and for Adam? We take a small **GPT**, which reads
 # eight characters from Jane Austen's novels, and at each one predicts the next. ([Chapter
-# 17](17_counting_a_transformer.ipynb) builds it.) A character is a **token**, and batch sizes for
-# language models are counted in tokens. One example is a **window** of eight of them. This time we
-# use the framework's own optimizers.
+# 17](17_counting_a_transformer.ipynb) builds it.) The pieces of text that a model reads are
+# **tokens**, which here are characters, and batch sizes for language models are counted in tokens.
+# One example is a **window** of eight of them. This time we use the framework's own optimizers.
 
 
 # %% tags=["pytorch", "setup"]
@@ -886,8 +887,10 @@ plt.show()
 # ## 8. The fastest batch on this machine
 #
 # The time to train is the number of steps times the time of a step. The law gives the steps, which
-# are the same on any machine. [Chapter 01](01_vectorization_and_caches.ipynb) found that a step
-# takes a fixed time $t_0$, plus a time $t_1$ for each example. Multiplying the two gives
+# are the same on any machine. [Chapter 01](01_vectorization_and_caches.ipynb) found that a layer
+# takes a fixed time, plus a time $t_1$ for each example. A whole step does the same. We write its
+# fixed time as $t_0$, which now covers both the overhead of its calls and the preparing of its
+# weights. Multiplying the steps by their time gives
 #
 # $$S_\text{min} \left(1 + \frac{b_\text{crit}}{b}\right)(t_0 + t_1 b) = S_\text{min} \left(t_0 + t_1 b_\text{crit} + \frac{t_0\, b_\text{crit}}{b} + t_1 b\right) .$$
 #
@@ -897,9 +900,9 @@ plt.show()
 # $$b = \sqrt{b_\text{crit} \cdot t_0 / t_1} .$$
 #
 # The ratio $t_0 / t_1$ is the batch size at which a step takes twice as long as the smallest step
-# does. So the fastest batch lies halfway, on a logarithmic axis, between $b_\text{crit}$, which
-# comes from the task, and $t_0 / t_1$, which comes from the hardware. If those are 100 and 900, it
-# is 300.
+# does, like chapter 01's $b_{1/2}$. So the fastest batch lies halfway, on a logarithmic axis,
+# between $b_\text{crit}$, which comes from the task, and $t_0 / t_1$, which comes from the
+# hardware. If those are 100 and 900, it is 300.
 #
 # **Predict:** is the batch with the highest **throughput**, in examples a second, the one that
 # finishes first?

@@ -71,7 +71,7 @@ d2l.set_style()
 # ## 1. Where the memory goes
 #
 # A number of the usual type, `float32`, takes 4 bytes. Three kinds of them come with the model: the
-# **weights**, a **gradient** for each weight, and the **optimizer's state**. Plain SGD has no
+# **weights**, a **gradient** for each weight, and the **optimizer state**. Plain SGD has no
 # state, and Adam keeps two numbers for each weight.
 #
 # There is a fourth kind, and it is often the largest. To see it, we need to look at how gradients
@@ -233,13 +233,15 @@ def new_step(name):
 # that hands out memory for tensors.
 
 # %% [markdown] tags=["pytorch"]
-# PyTorch's profiler logs each allocation and release. `d2l.profile(fn)` adds them up, and its
-# `peak_bytes` is the most that the tensors made by `fn()` take at any one time. On a GPU, PyTorch
-# also keeps a peak of its own: `torch.cuda.max_memory_allocated()`.
+# A **profiler** reports where a program's time or memory goes, and PyTorch's logs each allocation
+# and release. `d2l.profile(fn)` adds them up, and its `peak_bytes` is the most that the tensors
+# made by `fn()` take at any one time. On a GPU, PyTorch also keeps a peak of its own:
+# `torch.cuda.max_memory_allocated()`.
 
 # %% [markdown] tags=["mxnet"]
-# MXNet's profiler keeps a running total for each device. `d2l.profile(fn)` reads it, and its
-# `peak_bytes` is the most that the total rises while `fn()` runs.
+# A **profiler** reports where a program's time or memory goes, and MXNet's keeps a running total of
+# the memory for each device. `d2l.profile(fn)` reads it, and its `peak_bytes` is the most that the
+# total rises while `fn()` runs.
 
 # %% [markdown] tags=["tensorflow"]
 # TensorFlow's allocator keeps its own peak, which `tf.config.experimental.get_memory_info` reports.
@@ -548,8 +550,8 @@ plt.show()
 
 # %% [markdown]
 # It is chapter 02's square-root law again. With micro-batches of 8, an output that should be 1
-# wanders by about 0.4, and accumulating more of them does not help. **Layer normalisation**, which
-# language models use, works within each example, and so it is free of this problem.
+# wanders by about 0.4, and accumulating more of them does not help. Language models use **layer
+# normalisation**, or *layer norm*. It works within each example, and so it is free of this problem.
 #
 # ## 4. Recomputation
 #
@@ -570,7 +572,7 @@ plt.show()
 # We try it on a real model. A **GPT** is a language model, which [chapter
 # 17](17_counting_a_transformer.ipynb) builds. It looks up a vector for each character of a text and
 # for its position, passes those through a list of blocks, and ends with scores for the next
-# character. Our batch is 32 passages from Jane Austen, of 64 characters each.
+# character. Our batch is 32 windows of Jane Austen's text, of 64 characters each.
 
 # %% tags=["setup"]
 text, _ = d2l.load_austen()
@@ -826,9 +828,9 @@ d2l.Table(rows)
 # update is rounded away, so the weight never moves. A network that was stored like that would stop
 # learning.
 #
-# The solution is **mixed precision** [2]. We keep the weights and do the update in `float32`. We
-# use 16 bits for the forward and backward passes, which hold most of the memory and do most of the
-# arithmetic.
+# The solution is **mixed precision** [2]. We keep a **master copy** of the weights in `float32`,
+# and do the update there. We use 16 bits for the forward and backward passes, which hold most of
+# the memory and do most of the arithmetic.
 
 # %% [markdown]
 # ![A loop. The 32-bit weights are rounded to a 16-bit copy, which is used in the forward and

@@ -18,7 +18,7 @@
 #
 # We end with three ways in which training goes wrong without any error message.
 #
-# **You need:** the chain rule, Adam and cross-entropy from [chapter
+# **You need:** the chain rule. We also use Adam and cross-entropy from [chapter
 # 05](05_adaptive_optimizers.ipynb), and activations, peak memory and batch normalisation from
 # [chapter 08](08_memory_and_precision.ipynb).
 
@@ -598,11 +598,13 @@ d2l.expect("the gradient of a watched tensor", tape.gradient(y, x), [4])
 # 17](17_counting_a_transformer.ipynb) builds it. Here you need only its outline. Its **body** turns
 # the text into a vector at each position, by passing it through two similar units, called
 # **blocks**. Nearly all of the body's weights are in the blocks' dense layers. Its **head** is one
-# last dense layer, which turns such a vector into a score for each possible character.
+# last dense layer, which turns such a vector into a score for each possible character. (It has
+# nothing to do with the *attention heads* inside a block.)
 #
 # We pretrain it on Jane Austen. The new task is quite a different kind of English: the Python
 # language reference, which comes with Python itself. We keep the paragraphs that use only Austen's
-# characters, and set every second one aside to test on.
+# characters, and set every second one aside. The loss on those is our validation loss, which the
+# code calls `test_loss`.
 
 # %% tags=["setup"]
 austen, persuasion = d2l.load_austen()
@@ -813,8 +815,8 @@ print(f"The loss is {on_austen:.2f} on Austen, and {on_manual:.2f} on the manual
 # That short run read only 6% of Austen, so the plot ends at 0.06 epochs. The model has learned
 # something of English, but the manual surprises it. There are three common ways to adapt it.
 #
-# - **Full tuning** trains every weight. It is the most flexible. It is also the most costly, since
-#   every weight needs a gradient and Adam's two numbers.
+# - **Full fine-tuning**, or *full tuning* for short, trains every weight. It is the most flexible.
+#   It is also the most costly, since every weight needs a gradient and Adam's two numbers.
 # - **A new head** replaces the last layer and trains only that, while the body stays frozen. The
 #   backward pass stops after one layer. This is also called a **linear probe**. (A new task usually
 #   has different outputs, so the old head is no use. Ours has the same ones, but we follow the
@@ -1091,7 +1093,8 @@ d2l.Table(rows)
 # ### A frozen layer that still changes
 #
 # Our GPT has no batch normalisation, but most image models do. That layer keeps **running
-# averages** of its inputs' mean and variance, to use in evaluation mode.
+# averages** of its inputs' mean and variance, to use in evaluation mode, when it only makes
+# predictions.
 #
 # **Predict:** we give such a layer some batches with a mean of 5, and we never call an optimizer.
 # Does its output for a fixed input change?

@@ -271,8 +271,9 @@ print("A first layer computes:", products)
 # $$\frac{\partial f}{\partial x} \approx \frac{f(x + h) - f(x - h)}{2h} .$$
 #
 # For example, with $f = x^3$, $x = 2$ and $h = 0.1$, that is $(9.261 - 6.859) / 0.2 = 12.01$, and
-# the true slope is 12. This is a **central difference**, and comparing with it is a **gradient
-# check**. It takes two forward passes for every input number, so keep the arrays tiny.
+# the true slope is 12. This is chapter 09's finite difference. Since it looks to both sides of $x$,
+# it is called a **central difference**, and comparing with it is a **gradient check**. It takes two
+# forward passes for every input number, so keep the arrays tiny.
 
 
 # %% tags=["setup"]
@@ -1197,8 +1198,8 @@ if not results:
 # The whole model gains far less, and perhaps nothing that we can measure, because most of its time
 # goes on other things. (Its arrays are also small enough to stay in the cache, so there are fewer
 # trips to save.) If a part takes 10% of the time, then even making it infinitely fast leaves 90%.
-# That is **Amdahl's law**. So profile before you write a kernel, and write one only for an
-# operation that takes a large share of the step.
+# That is **Amdahl's law**. So find out where the time goes before you write a kernel, and write one
+# only for an operation that takes a large share of the step.
 
 # %% [markdown] tags=["mxnet"]
 # In MXNet, both gains are larger than the count of trips can explain. Its own CPU kernels for means

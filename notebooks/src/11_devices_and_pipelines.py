@@ -223,11 +223,12 @@ with tf.device("GPU:7"):
 #
 # When you call an operation on a GPU, the call does not do the work. It puts a **kernel**, one
 # routine for the device to run, into a **queue**, and returns at once. The device works through
-# that queue at its own pace, while Python goes on. We say that the call is **asynchronous**.
+# that queue at its own pace, while Python goes on. As in chapter 01, we say that the call is
+# **asynchronous**.
 #
 # The tensor that you get back is really a promise of a result. You can pass it to further
 # operations, which simply join the queue. But if Python needs the *numbers*, it has to stop and
-# wait for the device. That is called **synchronising**. Printing a loss does it. So does converting
+# wait for the device. That is called **synchronizing**. Printing a loss does it. So does converting
 # it to a Python number, or testing it in an `if`.
 #
 # We can build the same thing on any computer. A **thread** is a second line of execution in our
@@ -598,7 +599,7 @@ d2l.Table({"stage": name, **d2l.benchmark(fn, budget=0.3).row()} for name, fn in
 # is called **caching**. It needs room: here, 784 bytes for each picture.
 #
 # **Shifting cannot be cached**, because it must be different every time. But it makes a call for
-# every picture, and so we can vectorise it, as in chapter 01. We give all the pictures a black
+# every picture, and so we can vectorize it, as in chapter 01. We give all the pictures a black
 # border of two pixels. A shifted picture is then just a $28 \times 28$ window of that, and NumPy
 # can pick a different window from each picture in one call.
 
@@ -625,7 +626,7 @@ def vectorised_pipeline():
 
 
 # %% [markdown]
-# An optimisation must not change the result, so we check that first.
+# An optimization must not change the result, so we check that first.
 
 # %% tags=["nbval-check-output"]
 pipelines = {
@@ -836,7 +837,7 @@ else:
 # %% [markdown] tags=["pytorch"]
 # With `non_blocking=True`, the call returns before the copy is over. Later work on the GPU waits
 # its turn in the queue, so that is safe. But your Python does not wait. Until you have
-# synchronised, don't overwrite the source, and don't read the result of a non-blocking copy *to*
+# synchronized, don't overwrite the source, and don't read the result of a non-blocking copy *to*
 # the CPU. On Apple's GPUs, leave the option off.
 
 # %% tags=["mxnet"]

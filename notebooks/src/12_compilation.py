@@ -59,8 +59,8 @@ d2l.set_style()
 #
 # Our model is a small **GPT**, which predicts the next character of a text, and which [chapter
 # 17](17_counting_a_transformer.ipynb) builds. It is a good test, because it mixes large matrix
-# products with many cheap operations. We will train it with two batch sizes. An example is a
-# passage of 64 characters.
+# products with many cheap operations. We will train it with two batch sizes. An example is a window
+# of 64 characters.
 
 
 # %%
@@ -150,8 +150,8 @@ profiles = {
 # %% tags=["folded"]
 # Plot the share of the time that each operation takes
 # alt: Two bar charts of the operations that take the most time, for the small batch and the large
-# alt: one. The matrix products are among the longest bars, but many other operations add up to as
-# alt: much or more.
+# alt: one. The matrix products are among the longest bars, but many other operations add up to a
+# alt: large share.
 fig, axes = plt.subplots(1, 2, figsize=(10.5, 3.4), sharex=True)
 for ax, (size, profile) in zip(axes, profiles.items(), strict=True):
     seconds = {name: seconds for name, (_, seconds) in profile.operators.items()}
@@ -170,10 +170,11 @@ for ax, (size, profile) in zip(axes, profiles.items(), strict=True):
 plt.show()
 
 # %% [markdown]
-# The plot shows the nine costliest operations, under the framework's own names for them. The matrix
-# products are in blue, and they are far from all of the time. The rest is a long tail of cheap
-# operations, such as activation functions, normalisations, additions and copies. And the profile
-# leaves out Python's own time *between* the operations.
+# The plot shows the nine costliest operations, under the framework's own names for them. (Its basic
+# operations are also called **operators**.) The matrix products are in blue, and they are far from
+# all of the time. The rest is a long tail of cheap operations, such as activation functions,
+# normalisations, additions and copies. And the profile leaves out Python's own time *between* the
+# operations.
 #
 # So a compiler has two things to win:
 #
@@ -186,7 +187,7 @@ plt.show()
 #
 # A compiler first **traces** your function. It runs the Python once, on **placeholders**, which are
 # like tensors with no values in them. It writes down the operations as a computational graph. Then
-# it may optimise that graph, for example by fusing operations. Later calls run the result, and skip
+# it may optimize that graph, for example by fusing operations. Later calls run the result, and skip
 # your Python altogether.
 
 # %% [markdown]
@@ -360,8 +361,8 @@ costs |= {(size, "warm start"): cost for size, cost in warm.items()}
 # %% tags=["folded"]
 # Plot the time of a whole run against its length, and list the break-even points
 # alt: For each batch size, the projected time of a whole run, relative to an eager one, against its
-# alt: number of steps. Each compiled line falls as the run gets longer. It crosses 1 at its break-
-# alt: even point, and then levels off.
+# alt: number of steps. Each compiled line falls as the run gets longer. It crosses 1 at its
+# alt: break-even point, and then levels off.
 counts, rows = np.geomspace(1, 1e6, 200), []
 fig, axes = plt.subplots(1, 2, figsize=(10, 3.4), sharey=True)
 for ax, (size, race) in zip(axes, races.items(), strict=True):
@@ -385,8 +386,10 @@ plt.show()
 d2l.Table(rows)
 
 # %% [markdown] tags=["pytorch"]
-# Each dot is a break-even point, and compiling pays to the right of it. The large batch gets there
-# in fewer steps, even if its speed-up is smaller, because each of its steps saves more *seconds*.
+# Each dot is a break-even point, and compiling pays to the right of it. If the large batch gains at
+# all, it can get there in fewer steps, even with a smaller speed-up, because what counts is the
+# *seconds* that each step saves. Where the table says "no gain shown", the timings cannot tell us
+# that compiling ever pays.
 #
 # The cache cuts the cost several times over, so beware of any benchmark that does not say whether
 # its cache was warm. A new machine starts cold, and a change to the model or the batch size has to

@@ -8,7 +8,8 @@
 
 # %% [markdown]
 # So far, one program has done all of the training. Your laptop has several cores, and a server has
-# dozens, so why not have several **workers** train the same model at once?
+# dozens, so why not have several **workers** train the same model at once? (Chapter 11's workers
+# only loaded the data. These do the training.)
 #
 # The boldest way is to let them all read and write one set of weights, with no coordination at all.
 # They will overwrite some of each other's updates, and compute from weights that are already out of
@@ -610,13 +611,14 @@ for centre, neighbour, *strangers in (batches[0, :3] % WORDS).tolist():
 print(f"One batch touches {len(np.unique(batches)) / (2 * WORDS):.0%} of the table's rows.")
 
 # %% [markdown]
-# The sigmoid function, $\sigma(s) = 1 / (1 + e^{-s})$, turns a score into the probability that the
-# candidate is real. One candidate in four is real, so we first subtract $\ln 3$ from the score:
-# then a dot product of zero gives $\sigma(-\ln 3) = 1/4$. Such blind guessing has a loss of 0.562.
-# Most neighbours are hard to guess, so even a good model gets only a little below that.
+# The sigmoid function, $\sigma(s) = 1 / (1 + e^{-s})$, turns a score $s$ into the probability that
+# the candidate is real. (Its usual letter has nothing to do with chapter 02's noise.) One candidate
+# in four is real, so we first subtract $\ln 3$ from the score: then a dot product of zero gives
+# $\sigma(-\ln 3) = 1/4$. Such blind guessing has a loss of 0.562. Most neighbours are hard to
+# guess, so even a good model gets only a little below that.
 #
-# The loss is the cross-entropy, and its gradient for a score is simply that probability minus the
-# truth, which is 1 or 0. We call that the error, $e$.
+# The loss is the cross-entropy of [chapter 05](05_adaptive_optimizers.ipynb), and its gradient for
+# a score is simply that probability minus the truth, which is 1 or 0. We call that the error, $e$.
 #
 # So a step is short enough to write by hand. For a centre's row $c$, a candidate's row $u$ and a
 # learning rate $\eta$, it is

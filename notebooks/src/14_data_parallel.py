@@ -74,9 +74,9 @@ d2l.set_style()
 # %% [markdown]
 # ## 1. By hand
 #
-# In chapter 08, one processor cut a large batch into pieces, and worked through them one after
-# another. Here each piece goes to a different worker, and they all compute at once. The whole batch
-# is called the **global batch**, and one worker's piece is its **shard**.
+# In chapter 08, one processor cut a large batch into pieces, or micro-batches, and worked through
+# them one after another. Here each piece goes to a different worker, and they all compute at once.
+# The whole batch is called the **global batch**, and one worker's piece is its **shard**.
 
 # %% [markdown]
 # ![A global batch is split into two shards. Two workers, with identical weights, each compute a
@@ -86,7 +86,8 @@ d2l.set_style()
 # %% [markdown]
 # We need a standard to check everything against, so here is an ordinary model with an ordinary
 # step. It is a small **GPT**, which predicts the next character of a text ([chapter
-# 17](17_counting_a_transformer.ipynb)). An example is a passage of 16 characters from Jane Austen.
+# 17](17_counting_a_transformer.ipynb)). An example is a window, or passage, of 16 characters from
+# Jane Austen.
 
 
 # %%
@@ -278,11 +279,11 @@ plt.show()
 # In a ring, a worker sends $2(k - 1)$ chunks of $M / k$ bytes. That is less than $2M$, however many
 # workers there are.
 #
-# The ring's weakness is its number of rounds. Every message has a fixed delay, $d$, called the
-# link's **latency**. On top of that, the link carries only $w$ bytes a second, which is its
-# **bandwidth**. So an all-reduce takes
+# The ring's weakness is its number of rounds. Every message has a fixed delay, $t_\text{latency}$,
+# called the link's **latency**. On top of that, the link carries only $w$ bytes a second, which is
+# its **bandwidth**. (Chapter 01 wrote $\beta$ for the bandwidth of memory.) So an all-reduce takes
 #
-# $$t_\text{ring} = 2(k - 1)\,d + 2\,\frac{k - 1}{k} \cdot \frac{M}{w} .$$
+# $$t_\text{ring} = 2(k - 1)\,t_\text{latency} + 2\,\frac{k - 1}{k} \cdot \frac{M}{w} .$$
 #
 # Take 8 workers, a gradient of 100 MB, a latency of 0.1 ms and a bandwidth of 1 GB a second. The
 # latency costs 1.4 ms, and the bytes cost 175 ms. With 1,000 workers, both cost 200 ms. (Parameter
@@ -677,8 +678,8 @@ print("The workers are identical, and each weight is within 0.00001 of one proce
 #
 # The computing grows with the number of weights times the size of the shard. The all-reduce grows
 # with the number of weights alone. So what matters most is **how much data each worker has for each
-# all-reduce**. We have timed a global batch of 256 passages. Now we try the opposite extreme: a
-# wider model, with just one passage for each worker.
+# all-reduce**. We have timed a global batch of 256 windows. Now we try the opposite extreme: a
+# wider model, with just one window for each worker.
 #
 # Each worker has one thread, and so it stands for one device.
 #
@@ -868,7 +869,7 @@ plt.show()
 
 # %% [markdown]
 # The examples a second keep rising, but ever more slowly, as the ring's latency takes over the
-# step. And examples are not progress. With two workers, a shard is 128 passages, or 2,048
+# step. And examples are not progress. With two workers, a shard is 128 windows, or 2,048
 # characters, which is already past our GPT's critical batch size of 600. So more workers save
 # almost no steps, while they make every step slower, and the run ends up *losing* speed. The large
 # task can use many workers, but even it has a best number.
@@ -1010,6 +1011,6 @@ print(f"one of {replicas}: weight norm {np.linalg.norm(model.get_weights()[0]):.
 #
 # 1. S. Raschka (2022). [Batch-size
 #    benchmark](https://github.com/rasbt/b3-basic-batchsize-benchmark).
-# 2. For the engines: PyTorch's [DDP notes](https://docs.pytorch.org/docs/stable/notes/ddp.html) and
-#    TensorFlow's [guide to distributed
-#    training](https://www.tensorflow.org/guide/distributed_training).
+# 2. The frameworks' own guides: PyTorch's [DDP
+#    notes](https://docs.pytorch.org/docs/stable/notes/ddp.html) and TensorFlow's [guide to
+#    distributed training](https://www.tensorflow.org/guide/distributed_training).

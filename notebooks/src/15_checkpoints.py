@@ -9,7 +9,7 @@
 # %% [markdown]
 # Long runs get interrupted. A laptop's battery dies, a cluster's time limit arrives, or one GPU in
 # a thousand fails. A **checkpoint** is a file from which the run can carry on as if nothing had
-# happened.
+# happened. (Chapter 08's *activation checkpointing* is something else, and saves no files.)
 #
 # That takes more than the weights, and if you forget something, no error will tell you. It also
 # takes some care, so that a crash *during* the save cannot destroy the last good copy. In this

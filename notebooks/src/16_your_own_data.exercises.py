@@ -54,8 +54,8 @@ MISTAKES = {
 
 # %% [markdown]
 # **2. Back to real units.** Your reader does not know what a loss of 0.1 means. Given our
-# regression loss and the target's standard deviation on the training rows, return the
-# root-mean-square error in the target's own units.
+# regression loss and the target column's standard deviation on the training rows, return the
+# root-mean-square error in that column's own units.
 
 
 # %% tags=["judge"]
@@ -79,8 +79,8 @@ def real_error(loss, std):
 d2l.check(real_error, judge_error)
 
 # %% [markdown] tags=["solution"]
-# Undo the half, the square and the scaling, in that order. The airfoil's target has a standard
-# deviation of 6.9 dB, so a loss of 0.1 is an error of about 3 dB.
+# Undo the half, the square and the scaling, in that order. The airfoil's target column has a
+# standard deviation of 6.9 dB, so a loss of 0.1 is an error of about 3 dB.
 
 
 # %% tags=["solution", "nbval-check-output"]

@@ -65,8 +65,8 @@ import tensorflow as tf
 # **A table.** Set `PATH` to a CSV or xlsx file. If you upload a file with JupyterLab's upload
 # button, it lands in the folder that the file browser is showing, which at first is `notebooks/`.
 # This notebook runs one folder below that, so the path is then `"../wine.csv"`. The last column is
-# what we predict, unless `OPTIONS` says otherwise. [The loader's page](../../docs/tables.md) lists
-# the options.
+# the **target** that we predict, unless `OPTIONS` says otherwise. [The loader's
+# page](../../docs/tables.md) lists the options.
 #
 # **A loader.** Set `LOADER` to any source of `(X, y)` batches, such as your framework's own data
 # loader. Each `y` must have one entry for each example: whole numbers for classes, or floats to
@@ -398,8 +398,9 @@ def run(task, size, lr, seed, steps, target=-np.inf):
 
 # %% [markdown]
 # "Faster" means nothing until we say how good the model must be. So we make a few trial runs, or
-# **pilots**, at a batch of 32, and see how low the loss goes. Our **target** is 97% of the way from
-# the constant's loss down to that. We hold a little back, so that other seeds can get there too.
+# **pilots**, at a batch of 32, and see how low the loss goes. Our **target loss** is 97% of the way
+# from the constant's loss down to that, and from here on "the target" means this loss, and not the
+# column that we predict. We hold a little back, so that other seeds can get there too.
 #
 # If the network can beat the linear model, then the target must beat it as well. Otherwise we would
 # be timing a race to a model that nobody wants.
@@ -503,7 +504,7 @@ if usual.steps == np.inf:
 # The second is about **the problem**. The steps needed are in proportion to
 # $1 + b_\text{crit} / b$, where $b_\text{crit}$ is the critical batch size. We estimate that by the
 # **noise scale**: the variance of one example's gradient, summed over all the weights, and divided
-# by the squared length of the true gradient. It changes during training, so we take the median of
+# by the squared length of the full gradient. It changes during training, so we take the median of
 # three points on the way to the target.
 #
 # The total time is the product of the two, and it is least at
@@ -617,8 +618,8 @@ d2l.Table(rows)
 # The advice is **confirmed** only if it passes all three of these tests:
 #
 # 1. It reaches the target on every seed.
-# 2. It wins too many of the races for chance to explain. This is chapter 06's sign test, and with
-#    eight seeds it needs seven wins.
+# 2. It wins too many of the races for chance to explain. This is chapter 06's sign test, except
+#    that we look in only one direction. With eight seeds it needs seven wins.
 # 3. It is at least 1.2 times as fast, by the medians. A smaller gain is not worth a change.
 #
 # Otherwise the advice is withdrawn. If the batch of 32 never arrives, we count only the time that

@@ -94,9 +94,10 @@ print(vocabulary)
 print(repr(validation_text[:10]), "becomes", validation_tokens[:10])
 
 # %% [markdown]
-# The task is **next-token prediction**. We cut the text into **windows** of equal length. That
-# length is the **context** of the model: the most tokens that it can read at once. The input `X` is
-# a window, and the target `y` is the same window moved along by one token.
+# The task is **next-token prediction**. We cut the text into **windows** of equal length, which
+# papers call *sequences*. That length is the **context** of the model: the most tokens that it can
+# read at once. The input `X` is a window, and the target `y` is the same window moved along by one
+# token.
 
 # %% [markdown]
 # ![A window of eight characters, above the same text moved along by one. The sixth position reads
@@ -104,8 +105,8 @@ print(repr(validation_text[:10]), "becomes", validation_tokens[:10])
 
 # %% [markdown]
 # Notice two things. Nobody had to label this data, because the text is its own label. And one
-# window is many examples: every position makes a prediction, from the tokens up to and including
-# its own.
+# window teaches many things at once: every position makes a prediction, from the tokens up to and
+# including its own.
 
 # %% tags=["nbval-check-output"]
 batches = d2l.text_batches(training_tokens, CONTEXT, BATCH, seed=SEED)
@@ -302,7 +303,8 @@ print(d2l.to_numpy(attend(mx, q, k, v, size=4))[0, 0].round(2))
 # A **transformer** is a stack of identical **blocks**, with a little extra at each end. GPT stands
 # for *generative pre-trained transformer*, and means a transformer with causal attention that is
 # trained to predict the next token. You will also see this design called *decoder-only*. Five
-# numbers fix its shape:
+# numbers fix its shape. The letters are the field's own, so in this chapter $L$ counts layers,
+# where the early chapters used it for the loss.
 #
 # | Symbol | Name | Meaning |
 # |:--|:--|:--|
@@ -358,8 +360,8 @@ print(d2l.to_numpy(attend(mx, q, k, v, size=4))[0, 0].round(2))
 
 # %% [markdown]
 # That is the whole model. The course's package has these same classes, and `d2l.gpt` builds them
-# with random initial weights from a seed. Later chapters call it directly. Here we copy its weights
-# into the model that we have just written.
+# with random initial weights from a seed. The other chapters call it directly. Here we copy its
+# weights into the model that we have just written.
 
 # %% tags=["setup"]
 Shape = namedtuple("Shape", ["vocabulary", "width", "layers", "heads", "context"])
@@ -431,8 +433,9 @@ print(
 # ## 5. Train it, and let it write
 #
 # The training step is the usual one: a forward pass to get the loss, a backward pass to get the
-# gradients, and an update by Adam. The learning rate follows a **schedule**. It warms up over the
-# first 20 steps, holds until half way, and then falls in a straight line to zero.
+# gradients, and an update by Adam. The learning rate follows a **schedule**, of the
+# warmup-stable-decay kind ([chapter 04](04_momentum_and_schedules.ipynb)). It warms up over the
+# first 20 steps, holds until halfway, and then falls in a straight line to zero.
 
 
 # %% tags=["setup"]
@@ -570,7 +573,7 @@ print("\nTHE GPT:\n" + sample(gpt_probabilities, prompt, 200, SEED))
 # %% [markdown]
 # The 2-gram model writes something that you could almost pronounce, with few real words. The GPT
 # gets many short words right, invents plausible long ones, and has no idea yet what a sentence is.
-# On Austen, that is the difference between losses of about 2.5 and 1.9 nats.
+# On Austen, that is the difference between losses of about 2.5 and 1.8 nats.
 #
 # ## 6. Count the parameters
 #
@@ -819,14 +822,15 @@ plt.show()
 #
 # ## 8. Count the memory
 #
-# Training keeps four kinds of tensor in memory. Three of them have one entry for each parameter,
-# and each entry is a `float32` of 4 bytes:
+# Training keeps four kinds of tensor in memory, as [chapter 08](08_memory_and_precision.ipynb)
+# found for a plain network. Three of them have one entry for each parameter, and each entry is a
+# `float32` of 4 bytes:
 #
 # | What | Bytes for each parameter |
 # |:--|--:|
 # | the weights | 4 |
 # | their gradients | 4 |
-# | the **optimizer state**: Adam's two running averages | 8 |
+# | the **optimizer state**: Adam's two moving averages | 8 |
 #
 # That is the third formula: **16 bytes for each parameter**. Let's count the real tensors.
 
@@ -979,8 +983,9 @@ print(f"GPT-2 has {count_parameters(gpt2) - shared + biases:,} parameters.")
 # Now for the cost of training. We go back to our own design, which shares no matrix, so at GPT-2's
 # shape it has 39 million more parameters. An NVIDIA H100 GPU has 80 GB of memory, and a peak of
 # 989,000 GFLOPS on 16-bit numbers. We assume an MFU of 40%. Large models keep their activations in
-# 16 bits, so those take 2 bytes each, but the total for each parameter is still 16 bytes. We give
-# the smaller model 10 billion tokens to read, and the larger one the 2 trillion that Llama 2 read.
+# 16 bits, so those take 2 bytes each, but the total for each parameter is still 16 bytes, as
+# [chapter 21](21_sharding.ipynb) explains. We give the smaller model 10 billion tokens to read, and
+# the larger one the 2 trillion that Llama 2 read.
 #
 # **Predict:** does the 7B model fit on one H100? And how long would one H100 take to train it?
 

@@ -401,8 +401,9 @@ for length in LENGTHS[-2:]:
 # pass ourselves.
 #
 # The plan is to keep no attention weights at all, and to **recompute** each tile of them when the
-# backward pass needs it. This is why we saved the log-sum-exp $c_i$. With it, a weight depends only
-# on its own match, and needs no running sums:
+# backward pass needs it, as [chapter 08](08_memory_and_precision.ipynb) did with whole blocks. This
+# is why we saved the log-sum-exp $c_i$. With it, a weight depends only on its own match, and needs
+# no running sums:
 #
 # $$p_{ij} = e^{s_{ij} - c_i}.$$
 #
@@ -745,9 +746,10 @@ print(f"The gradients are the same, in {peaks['tiled'] / peaks['plain']:.0%} of 
 # *where* the tiles are kept.
 #
 # A GPU has two kinds of memory. Its main memory, called **HBM** (high-bandwidth memory), is large.
-# Each of its hundred or so processors also has a little **SRAM** on the chip itself. On an A100,
-# the HBM holds 40 to 80 GB and delivers up to 2 TB a second. The SRAM holds only 192 kB for each
-# processor, but delivers about 19 TB a second in all [2].
+# Each of its hundred or so processors, the SMs of [chapter 06](06_powers_of_two.ipynb), also has a
+# little **SRAM** on the chip itself. On an A100, the HBM holds 40 to 80 GB and delivers up to 2 TB
+# a second. The SRAM holds only 192 kB for each processor, but delivers about 19 TB a second in all
+# [2].
 #
 # A **kernel** is one routine that the GPU runs. Every kernel reads its inputs from HBM and writes
 # its results back there. So plain attention's three kernels send the whole table back and forth,
@@ -777,8 +779,8 @@ print(f"Plain attention waits for memory {moving / computing:.0f} times as long 
 # This is a calculation, and not a measurement, but it explains a surprise in the FlashAttention
 # paper. In a test without a mask, where no tile can be skipped, recomputing means *more*
 # arithmetic, and yet the fused kernel is several times as fast. When a computation waits for
-# memory, recomputing a number is cheaper than fetching it. Later versions [3] keep the algorithm,
-# and share out the tiles better among the GPU's processors.
+# memory, which chapter 01 called memory-bound, recomputing a number is cheaper than fetching it.
+# Later versions [3] keep the algorithm, and share out the tiles better among the GPU's processors.
 #
 # ## 7. Sampling, and the KV cache
 #

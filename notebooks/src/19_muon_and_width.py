@@ -125,7 +125,8 @@ def gradients(model, weights, X, y):
 # unit vector $u_i$, stretched by the number $\sigma_i \ge 0$. The $v_i$ are at right angles to each
 # other, and so are the $u_i$. This is the **singular value decomposition**, or **SVD**, and the
 # stretches $\sigma_i$ are the **singular values**. In matrix form it is $G = U \Sigma V^\top$,
-# where the diagonal matrix $\Sigma$ holds the singular values.
+# where the diagonal matrix $\Sigma$ holds the singular values. (The letter $\sigma$ is traditional
+# here, and has nothing to do with chapter 02's noise.)
 #
 # When $G$ is the gradient of a layer's weights, each term is a separate lesson: "for inputs of this
 # kind, move the output that way". The singular value says how loudly the lesson is given. Let's
@@ -560,7 +561,7 @@ def make_step(model, method, factor=1):
 
 
 # %% [markdown]
-# A run warms the learning rate up for 20 steps, holds it until half way, and then lowers it in a
+# A run warms the learning rate up for 20 steps, holds it until halfway, and then lowers it in a
 # straight line to zero. The seed decides both the initial weights and the order of the batches.
 
 
@@ -664,7 +665,8 @@ plt.show()
 # No method's best learning rate is at the edge of the range that we tried, so none was held back by
 # our choice of range. Muon's valley is the deepest, and it is wide. Its best learning rate is close
 # to AdamW's, because we scaled its update to match. SGD does as well as AdamW on so small a model,
-# but only at the edge of a cliff: at twice its best learning rate, it diverges.
+# but only at the edge of a cliff: at twice its best learning rate, it diverges. (Our batch has only
+# 512 tokens, and chapter 05 found too that Adam's lead nearly vanishes with small batches.)
 #
 # Now we race the three live, each at its best learning rate, on a new seed.
 #
@@ -705,7 +707,7 @@ for method, history in histories.items():  # the first stretch includes start-up
 #
 # It is tempting to read that off the right-hand panel, but it would be unfair. Its times include
 # each run's start-up. And a run's loss drops as its learning rate is lowered, so a run that is
-# nearly finished looks better than one that is half way. The fair comparison is between *finished*
+# nearly finished looks better than one that is halfway. The fair comparison is between *finished*
 # runs of different lengths. A second recorded run has those: five lengths for each method, with
 # three seeds each. Its runs of 300 steps should match the ones that we have just made.
 
@@ -773,7 +775,7 @@ d2l.Table(rows, {"steps": ".0f", "seconds": ".1f", "times as long as Muon": ".1f
 # SGD has the simplest update of the three, so by the clock it can be the closer rival.
 #
 # How much it gives back depends on the batch. Orthogonalising a $d \times d$ matrix takes 15
-# products of $2d^3$ operations each, however many tokens the batch has. Training that matrix takes
+# products of $2d^3$ FLOPs each, however many tokens the batch has. Training that matrix takes
 # $6d^2$ for each token. The two are equal at a batch of $5d$ tokens, which is 320 at our width. Our
 # batch has 512, so orthogonalising adds about 60% to the arithmetic. What it adds to the *time*
 # depends on the framework, because a small model spends much of its step on other things than

@@ -101,7 +101,7 @@ MISTAKES = {
 }
 
 # %% [markdown]
-# **3. A tempting short cut.** To save compute, a colleague trains each size just once, on the
+# **3. A tempting shortcut.** To save compute, a colleague trains each size just once, on the
 # largest budget. For the smaller budgets, they use the loss that the run had reached when it had
 # spent that much. What goes wrong? Our schedule holds the learning rate, and only then lowers it.
 # How could they use that, and saved copies of the model, to get fair points for much less than
@@ -115,7 +115,7 @@ MISTAKES = {
 # While the learning rate is held, though, a long run and a short one do the same thing, provided
 # that they have the same warm-up and learning rate. So you can make one long run for each size,
 # save checkpoints on the way, and start a separate decay from each checkpoint. Only the decays are
-# extra work.
+# extra work. Section 8 of chapter 04 made three models in just this way.
 
 # %% [markdown]
 # **4. Lab: plan a run that you can afford only once.** You are in charge of a large run with

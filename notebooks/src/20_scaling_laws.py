@@ -130,9 +130,9 @@ d2l.Table(rows, {"N": ",", "6N": ",", "exact FLOPs per token": ","})
 # The two errors largely cancel, so we keep to $6ND$, as most papers do.
 #
 # Every run uses Adam. Its learning rate follows a **schedule**. It rises from zero during the first
-# twentieth of the run (the *warm-up*), holds until half way, and then falls to zero (the *decay*).
+# twentieth of the run (the *warm-up*), holds until halfway, and then falls to zero (the *decay*).
 # So the schedule is stretched to the length of each run, and every loss that we record is that of a
-# finished run. In the code, a *window* is one passage of the text.
+# finished run. In the code, a *window* is one example: a passage of 16 characters.
 
 
 # %% tags=["pytorch", "setup"]
@@ -396,11 +396,12 @@ plt.show()
 #
 # $$L(N, D) = E + \frac{A}{N^{\alpha}} + \frac{B}{D^{\beta}} .$$
 #
-# The loss $L$ has three parts. $E$ is the loss that would remain with an endless model and endless
-# text. Language is not fully predictable, least of all from 16 characters. The second part is the
-# price of having only $N$ parameters, and the third is the price of reading only $D$ tokens. $A$
-# and $B$ set the size of those prices, and the exponents $\alpha$ and $\beta$ say how quickly they
-# fall. With $\alpha = 0.5$, for instance, four times the parameters would halve the second part.
+# Here $L$ is the loss, and not chapter 17's number of layers. It has three parts. $E$ is the loss
+# that would remain with an endless model and endless text. Language is not fully predictable, least
+# of all from 16 characters. The second part is the price of having only $N$ parameters, and the
+# third is the price of reading only $D$ tokens. $A$ and $B$ set the size of those prices, and the
+# exponents $\alpha$ and $\beta$ say how quickly they fall. With $\alpha = 0.5$, for instance, four
+# times the parameters would halve the second part.
 
 # %% [markdown]
 # ![Three bars, each made of three parts. The part E is the same in all. A model that is too small
@@ -479,7 +480,7 @@ print(f"and by {misses.abs().max():.2f} at worst.")
 # to know how different, without making them. The **bootstrap** does that with the runs that we
 # have. Draw 30 points from our 30 at random, *with replacement*, so that some appear twice and
 # others not at all. Fit the law to those, and do it all again many times. The middle 90% of the
-# answers is a 90% **interval** for the number that you are after.
+# answers is a 90% **confidence interval** for the number that you are after.
 #
 # **Predict:** which will be known more exactly: the single numbers $E$ and $\alpha$, or the loss
 # that they predict together?
@@ -744,7 +745,7 @@ for epochs in (4, 16, 64):
 
 # %% [markdown]
 # Four epochs are as good as new text, and sixteen do a little harm. After that, the two curves move
-# quickly apart. The model has begun to learn its few passages by heart, so its training loss falls
+# quickly apart. The model has begun to learn its few windows by heart, so its training loss falls
 # while it gets worse on everything else. That is **overfitting**. Muennighoff and others found much
 # the same with models of up to 9 billion parameters: up to about four epochs, repeated text is
 # nearly as good as new [5].
@@ -756,9 +757,9 @@ for epochs in (4, 16, 64):
 #
 # So far we have counted only the training. But a model is trained in order to be used, which is
 # called **inference**. That needs only the forward pass, so it costs $2N$ FLOPs for each token. A
-# model that serves $T$ tokens in its life costs
+# model that serves $D_\text{served}$ tokens in its life costs
 #
-# $$6ND + 2NT$$
+# $$6ND + 2N D_\text{served}$$
 #
 # in all. Now a smaller model has an advantage that lasts. Let's fix the quality at Chinchilla's, by
 # the corrected law. For each size, we solve the law for the $D$ that reaches that loss, and then we

@@ -136,7 +136,7 @@ MISTAKES = {
 # You would have to gather each matrix's momentum first, or else give each worker whole matrices to
 # own.
 #
-# With LoRA, nearly all the parameters are frozen, and have neither a gradient nor any optimizer's
+# With LoRA, nearly all the parameters are frozen, and have neither a gradient nor any optimizer
 # state. So stages 1 and 2 have almost nothing to shard. Only stage 3 helps, because it shards the
 # frozen weights.
 

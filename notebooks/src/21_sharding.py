@@ -94,14 +94,17 @@ d2l.set_style()
 # ## 1. Sixteen bytes a parameter
 #
 # Where do 112 GB come from? For each parameter, training with Adam keeps four numbers: the weight,
-# its gradient, and Adam's two running averages, $m$ and $v$. The averages are called the
-# **optimizer's state**. In `float32`, each number takes 4 bytes, which makes 16.
+# its gradient, and Adam's two moving averages, $m$ and $v$. (Chapter 05 wrote $s$ for the second,
+# and most papers write $v$.) The averages are called the **optimizer state**. In `float32`, each
+# number takes 4 bytes, which makes 16.
 #
 # You might expect mixed precision to halve that, but it does not. The weight and the gradient
 # shrink to 2 bytes each. However, the optimizer then needs a `float32` **master copy** of the
-# weight, so that small updates are not rounded away.
+# weight, so that small updates are not rounded away. (That is how large runs usually arrange it.
+# Chapter 08 kept the gradients in `float32` as well, which also takes 16 bytes, and 2 more if the
+# 16-bit copy of the weight is kept.)
 #
-# | Bytes for each parameter | Weight | Gradient | Optimizer's state | In all |
+# | Bytes for each parameter | Weight | Gradient | Optimizer state | In all |
 # |:--|--:|--:|--:|--:|
 # | `float32`, as in our runs | 4 | 4 | 8 ($m$ and $v$) | 16 |
 # | Mixed precision | 2 | 2 | 12 ($m$, $v$ and the master copy) | 16 |
@@ -111,7 +114,7 @@ d2l.set_style()
 # of the weights. We will say that it **owns** them. That leads to three savings, which are called
 # ZeRO's **stages**.
 #
-# 1. A worker needs the *optimizer's state* only for the weights that it owns.
+# 1. A worker needs the *optimizer state* only for the weights that it owns.
 # 2. It needs the summed *gradients* only for those, too. It can hand the rest to their owners as
 #    soon as it has computed them.
 # 3. It does need all the *weights* to compute, but not all at the same time. It can borrow them one
@@ -121,7 +124,7 @@ d2l.set_style()
 
 # %% [markdown]
 # ![For each of the four stages, the arrays that two workers hold. In stage 0, both have all the
-# weights, gradients and optimizer's state. In stage 1, each has half of the optimizer's state.
+# weights, gradients and optimizer state. In stage 1, each has half of the optimizer state.
 # Stage 2 also halves the gradients, and stage 3 the weights.](../figures/21_stages.svg)
 
 # %% [markdown]
@@ -153,7 +156,7 @@ rows = [{"stage": stage, "GB on each worker": gigabytes[stage]} for stage in STA
 d2l.Table(rows, {"GB on each worker": ".1f"})
 
 # %% [markdown]
-# Stage 1 is already enough, because the optimizer's state is three quarters of the total. But
+# Stage 1 is already enough, because the optimizer state is three quarters of the total. But
 # stages 1 and 2 have a floor. However many workers you add, stage 1 keeps 4 bytes for each
 # parameter in mixed precision, and stage 2 keeps 2. Only stage 3 goes on falling in proportion to
 # $1/k$, so with enough workers it can hold almost any model. All that it needs is room for one
@@ -165,8 +168,8 @@ d2l.Table(rows, {"GB on each worker": ".1f"})
 # ## 2. Two halves of an all-reduce
 #
 # An operation in which all the workers take part is called a **collective**. Chapter 14 used one,
-# the all-reduce, which gives every worker the sum of everybody's vectors. It can be done in two
-# halves, and sharding uses the halves separately.
+# the all-reduce, which gives every worker the sum of everybody's vectors. That chapter's ring
+# worked in two halves, first adding and then copying, and sharding uses those halves separately.
 #
 # - In a **reduce-scatter**, each worker brings a whole vector. The vectors are added up, and each
 #   worker goes away with its own shard of the sum.
@@ -312,9 +315,9 @@ def fractions_sent(k):
 # %% [markdown]
 # ## 3. A model that runs one unit at a time
 #
-# Our model is a GPT that predicts the next character in passages from Jane Austen. First we train
-# it in the ordinary way, in this one process, with the framework's own Adam. That gives us the
-# right answer, which every sharded run has to match.
+# Our model is a GPT that predicts the next character in windows, or passages, of Jane Austen's
+# text. First we train it in the ordinary way, in this one process, with the framework's own Adam.
+# That gives us the right answer, which every sharded run has to match.
 
 # %%
 LR = 0.001
@@ -840,7 +843,7 @@ def join_engine():
 
 # %% [markdown] tags=["tensorflow"]
 # The step is our stage 3 again, but see what is missing from it: there are no ranks, no slices and
-# no sums over the workers. `pack` declares each worker's passages to be its part of one global
+# no sums over the workers. `pack` declares each worker's windows to be its part of one global
 # batch. Keras's optimizers cannot hold DTensors, so we keep our own `adam`.
 
 
@@ -894,7 +897,7 @@ def new_job(me, sharded):
 # %% [markdown] tags=["mxnet"]
 # MXNet has no engine that shards the weights among the workers. The nearest real thing is older
 # than ZeRO, and it is built into the key-value store: you can **move the optimizer to the servers**
-# [2]. A worker then pushes its gradients, and pulls new *weights*. It holds no optimizer's state at
+# [2]. A worker then pushes its gradients, and pulls new *weights*. It holds no optimizer state at
 # all, which leaves 8 bytes a parameter. With several servers, each large array is cut among them,
 # so that each keeps and updates one shard. This is like stage 1, with servers as the owners. It
 # saves more than our stage 1 did, since a worker keeps no shard of the state either.
@@ -1153,7 +1156,7 @@ def resuming_worker(folder):
 
 
 # %% [markdown] tags=["mxnet"]
-# MXNet's servers cannot save their optimizer's state: `save_optimizer_states` refuses in a
+# MXNet's servers cannot save their optimizer state: `save_optimizer_states` refuses in a
 # distributed run. You can save the weights from a worker, but Adam then starts afresh. So for an
 # exact checkpoint we go back to our own stage 3, which keeps nothing on the servers. A file's name
 # records whose shard it is. To load, we take one vector at a time, join its old shards, and cut it
@@ -1250,9 +1253,10 @@ d2l.Table(rows)
 # %% [markdown]
 # Inside one machine, a thousand tokens for each GPU are enough, so stage 3 is nearly free. Over
 # ordinary Ethernet, it would need far more tokens than a GPU's memory can hold activations for.
-# Gradient accumulation does not help stage 3, since every piece of the batch has to gather the
-# weights again. Stage 2 must also reduce-scatter the gradient of every piece. Stages 0 and 1 add up
-# the pieces first, and send only once for each update, so they are the ones for a slow network.
+# Gradient accumulation does not help stage 3, since every micro-batch has to gather the weights
+# again. Stage 2 must also reduce-scatter the gradient of every micro-batch. Stages 0 and 1 add
+# those gradients up first, and send only once for each update, so they are the ones for a slow
+# network.
 #
 # A common compromise is **hybrid sharding**: the GPUs of one machine, whose links are fast, share
 # one copy of the model between them, and the machines do plain data parallelism. And when there are
@@ -1269,7 +1273,7 @@ d2l.Table(rows)
 # | DeepSpeed's stage | What is sharded | The nearest in PyTorch itself | In TensorFlow's DTensor | In MXNet |
 # |:--|:--|:--|:--|:--|
 # | 0 | nothing | `DistributedDataParallel` | every layout whole | Adam on the workers |
-# | 1 | the optimizer's state | the same, with `ZeroRedundancyOptimizer` | split $m$ and $v$ | Adam on several servers |
+# | 1 | the optimizer state | the same, with `ZeroRedundancyOptimizer` | split $m$ and $v$ | Adam on several servers |
 # | 2 | and the gradients | `fully_shard` with `reshard_after_forward=False` | split the gradients too | by hand only |
 # | 3 | and the weights | `fully_shard` | split the weights too | by hand only |
 #
@@ -1283,7 +1287,7 @@ d2l.Table(rows)
 # | Our reduce-scatter | an all-to-all, and a sum | push every shard, and pull one | an all-to-all, and a sum |
 # | Our all-gather | `all_gather` | push one sparse row, and pull all | `CollectiveGatherV2` |
 # | The engine | `fully_shard` | an optimizer on the servers | DTensor's layouts |
-# | It shards | weights, gradients and state | the optimizer's state | whatever you give a split layout |
+# | It shards | weights, gradients and state | the optimizer state | whatever you give a split layout |
 # | On a CPU, it sends | twice what plain data parallelism does | the same as plain | three times as much |
 # | A sharded checkpoint | `torch.distributed.checkpoint` | by hand | `name_based_save` |
 #
@@ -1291,7 +1295,7 @@ d2l.Table(rows)
 #
 # - Training with Adam holds 16 bytes a parameter, with or without mixed precision. Plain data
 #   parallelism copies them all to every worker.
-# - ZeRO's three stages shard the optimizer's state, then the gradients, then the weights. The
+# - ZeRO's three stages shard the optimizer state, then the gradients, then the weights. The
 #   result of training does not change.
 # - An all-reduce is a reduce-scatter and an all-gather. Stages 1 and 2 put the update between the
 #   two, and send nothing extra. Stage 3 needs a second all-gather.

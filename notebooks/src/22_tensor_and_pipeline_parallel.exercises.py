@@ -117,12 +117,12 @@ MISTAKES = {
 # %% [markdown]
 # **3. Random numbers.** In data parallelism, every worker needs different examples. What do
 # tensor-parallel workers need? And if the model has dropout in two places, on the attention
-# probabilities and after `leave`, should the workers' masks be the same or different?
+# weights and after `leave`, should the workers' masks be the same or different?
 
 # %% [markdown] tags=["solution"]
 # They need the *same* examples, since each computes a part of the same sums. After `leave`, every
 # worker holds a copy of the same activation, and the copies must stay equal, so the masks there
-# must be the same. The attention probabilities belong to different heads on different workers. An
+# must be the same. The attention weights belong to different heads on different workers. An
 # unsplit model would draw independent masks for them, so there the masks should differ. Each worker
 # therefore needs two random generators: one with a shared seed, and one with a seed of its own.
 
@@ -141,10 +141,10 @@ MISTAKES = {
 # `me.all_reduce(array, how)`, where `how` is `"sum"` or `"max"`. You may all-reduce at most three
 # numbers for each token.
 #
-# Recall that a token's loss is $\log \sum_v e^{s_v} - s_\text{target}$, where $s_v$ is the score of
-# word $v$. Its gradient is the softmax of the scores, minus 1 at the target. For the mean loss,
-# divide that by the number of tokens. Some of the judge's scores are in the thousands, so $e^{s_v}$
-# would overflow. [Chapter 18](18_attention_in_tiles.ipynb) had the same problem.
+# Recall that a token's loss is $\log \sum_j e^{z_j} - z_y$, where $z_j$ is the score of word $j$,
+# and $y$ is the target. Its gradient is the softmax of the scores, minus 1 at the target. For the
+# mean loss, divide that by the number of tokens. Some of the judge's scores are in the thousands,
+# so $e^{z_j}$ would overflow. [Chapter 18](18_attention_in_tiles.ipynb) had the same problem.
 
 # %% tags=["judge"]
 # The judge of exercise 4

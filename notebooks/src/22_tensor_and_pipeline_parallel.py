@@ -15,10 +15,10 @@
 # The alternative is **model parallelism**: leave the weights where they are, and send the
 # activations to them. There are two ways to cut a model. **Tensor parallelism** cuts every layer,
 # so that several workers share each matrix product. **Pipeline parallelism** cuts between layers,
-# so that each worker is one station on an assembly line. You will build both in real processes,
-# check their gradients against the unsplit model's, and measure what each costs. Then you will
-# write a planner that chooses among all the kinds of parallelism, and test it on published runs
-# with up to 3,072 GPUs.
+# so that each worker is one station on an assembly line. (It has nothing to do with chapter 11's
+# input pipeline.) You will build both in real processes, check their gradients against the unsplit
+# model's, and measure what each costs. Then you will write a planner that chooses among all the
+# kinds of parallelism, and test it on published runs with up to 3,072 GPUs.
 #
 # **You need:** gradient accumulation and recomputation from [chapter
 # 08](08_memory_and_precision.ipynb), custom gradients from [chapter
@@ -651,10 +651,10 @@ print(f"Speed-up over one worker: {spread(alone / split)}")
 # In the picture, 3 stages and 4 micro-batches give $2/4$: each stage idles for half as long as it
 # works. To get that down to a tenth, you would need 20 micro-batches.
 #
-# The order in which a stage does its passes is the **schedule**. The one in the picture does all
-# the forward passes first, and is named after the system **GPipe** [2]. It has a flaw. Each forward
-# pass leaves activations behind for its backward pass, so a stage holds those of all $m$
-# micro-batches at once.
+# The order in which a stage does its passes is the pipeline's **schedule**, which is not to be
+# confused with a learning rate's. The one in the picture does all the forward passes first, and is
+# named after the system **GPipe** [2]. It has a flaw. Each forward pass leaves activations behind
+# for its backward pass, so a stage holds those of all $m$ micro-batches at once.
 #
 # **1F1B**, for *one forward, one backward*, mends that. A stage does just enough forward passes to
 # give each later stage a micro-batch to work on. From then on it alternates, so that each backward
@@ -941,10 +941,10 @@ d2l.Table(rows)
 # %% [markdown]
 # Every schedule gives the unsplit model's gradients. With GPipe, a stage holds all the
 # micro-batches, which is the whole batch. With 1F1B it never holds more micro-batches than there
-# are stages. So the finer we cut our batch, the fewer passages it holds. In a large run it is the
-# *size* of a micro-batch that is fixed, and 1F1B lets you add more of them, and so shrink the
-# bubble, without needing more memory. (We have not counted messages that are waiting to be
-# received. Each is just one activation.)
+# are stages. So the finer we cut our batch, the fewer windows of text it holds, which the table
+# calls passages. In a large run it is the *size* of a micro-batch that is fixed, and 1F1B lets you
+# add more of them, and so shrink the bubble, without needing more memory. (We have not counted
+# messages that are waiting to be received. Each is just one activation.)
 #
 # ## 4. The bubble, measured
 #
@@ -1237,7 +1237,8 @@ print("Stages on two contexts give the unsplit model's gradients.")
 # Large runs use several kinds of parallelism at once. Groups of $t$ GPUs share each layer, $p$ such
 # groups form a pipeline, and $d$ copies of that pipeline share out the batch. That takes
 # $t \times p \times d$ GPUs, and is called **3D parallelism**. On top of it, ZeRO can shard
-# whatever the $d$ copies have in common.
+# whatever the $d$ copies have in common. (These are the papers' letters, so $d$ here is not the
+# width, as it was in chapter 17.)
 
 # %% [markdown]
 # ![Sixteen GPUs in four machines. The four GPUs of a machine are tensor parallel. Two machines side
@@ -1247,7 +1248,7 @@ print("Stages on two contexts give the unsplit model's gradients.")
 # %% [markdown]
 # Which mix is best? We now know enough to *calculate* it. Everything in this section is a
 # **projection** from formulas, and nothing in it is measured by us. We describe a model, a cluster
-# and a plan. As the papers do, we now call a passage a *sequence*.
+# and a plan. As the papers do, we now call a window a *sequence*.
 
 # %%
 from dataclasses import dataclass, replace
@@ -1293,15 +1294,17 @@ class Plan:
 
 # %% [markdown]
 # **Does it fit?** A GPU has a share $1/(tp)$ of the parameters. In mixed precision, each of them
-# needs 2 bytes for its weight, 2 for its gradient, and 12 for the optimizer's state. ZeRO's stage 1
+# needs 2 bytes for its weight, 2 for its gradient, and 12 for the optimizer state. ZeRO's stage 1
 # divides the 12 by $d$, and its stage 3 divides all 16. (We leave out stage 2. It would have to
 # send the gradients of every micro-batch, and saves little more than stage 1.)
 #
 # Then come the activations, which are 16-bit numbers too. For each token, a block keeps about $10 +
 # 24/t$ bytes for each unit of its width [3]. That assumes a *fused* attention like chapter 18's,
-# which never stores its matrix of scores. The 10 is for the parts that every worker repeats, and
-# the 24 for those inside attention and the MLP, which are split. With recomputation, it keeps only
-# its input, which is 2 bytes. Under 1F1B, the first stage holds up to $p$ micro-batches.
+# which never stores its table of attention weights. The 10 is for the parts that every worker
+# repeats, and the 24 for those inside attention and the MLP, which are split. With $t = 1$ that
+# makes 34, close to the 32 that chapter 17's count gives at 2 bytes a number. With recomputation, a
+# block keeps only its input, which is 2 bytes. Under 1F1B, the first stage holds up to $p$
+# micro-batches.
 
 
 # %%

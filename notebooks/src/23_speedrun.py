@@ -92,9 +92,9 @@ d2l.set_style()
 #
 # An attempt is called an **entry**. It is a file with two functions: `train`, which hands in
 # weights whenever it likes, and `predict`, which takes those weights and some **windows**, which
-# are stretches of 64 characters. At each position it gives every character of the alphabet a
-# **score**, which is higher the likelier that character is to come next. In this chapter, a
-# **token** is one character.
+# are stretches of 64 characters. At each position it gives every character of the vocabulary, which
+# the code calls the `alphabet`, a **score**, which is higher the likelier that character is to come
+# next. In this chapter, a **token** is one character.
 
 # %% [markdown]
 # ![The train function passes weights to the predict function. The scorer sends windows to predict
@@ -144,7 +144,8 @@ for model in (blind, peeking):
 # The blind guess scores $\ln 81 = 4.39$. The peeking model smashes the target in no time at all,
 # and it is useless, because a model that is writing has no next character to look at. Nobody writes
 # this on purpose, but one mistake in an attention mask has the same effect. An answer that gets
-# into a model's input is called a **leak**. When a loss looks too good, suspect a leak first.
+# into a model's input is called a **leak**, or leakage. When a loss looks too good, suspect a leak
+# first.
 #
 # A model is **causal** if no prediction depends on a later character. We can test that without
 # looking inside the model: change the end of a window, and see whether anything moves before the
@@ -446,7 +447,7 @@ def report_recorded(name, before):
 #
 # ### A learning rate and a schedule
 #
-# The baseline's learning rate is a habit of the field, and nobody chose it for this model. A larger
+# The baseline's learning rate is a customary value, and nobody chose it for this model. A larger
 # one would learn faster, but it causes two problems. In the first steps, it can knock the random
 # network into a state from which it recovers slowly. And in the last steps, the noise in each batch
 # keeps the weights jittering around the best values.
@@ -613,7 +614,7 @@ report("rotary", before="muon")
 # character, one for the character before, and one for the character before that. Each distance has
 # its own part of the table, so that `th` and `ht` get different sums.
 #
-# **Predict:** three look-ups in place of one. Will a token cost three times as much?
+# **Predict:** three lookups in place of one. Will a token cost three times as much?
 
 # %% tags=["setup"]
 RUNGS["neighbours"] = replace(RUNGS["rotary"], neighbours=2, steps=150)
@@ -633,7 +634,7 @@ report("neighbours", before="rotary")
 # ### A smaller model
 #
 # [Chapter 17](17_counting_a_transformer.ipynb) counted the work of training on one token: about
-# $6N + 12 L d T$ FLOPs. Here $L$ is the number of blocks, $d$ is the width, $T$ is the length of a
+# $6N + 12 L T d$ FLOPs. Here $L$ is the number of blocks, $d$ is the width, $T$ is the length of a
 # window, and $N \approx 12 L d^2$ is the number of weights in the blocks. So halving the width cuts
 # the main term to a quarter, and halving the number of blocks halves it again.
 
@@ -944,7 +945,8 @@ write(quick_model)
 # A speedrun rewards whatever reaches its target, so we should ask what the target is worth. Chapter
 # 17 built a model with no weights at all, which counts how often each character follows each
 # context of up to four characters. Let's put that through the same scorer. It breaks rule 2, since
-# it takes no gradient steps.
+# it takes no gradient steps. (It will do a little better than it did there. Our windows are twice
+# as long, so fewer of its predictions lack a full context.)
 
 
 # %% tags=["folded"]
@@ -1085,8 +1087,8 @@ plt.show()
 # **On a GPU.** The ladder was tuned for two CPU cores. This experiment climbs the same rungs on a
 # GPU, with one seed. It is outside the contest's rules, and the order of the rungs may change: a
 # GPU hardly notices the arithmetic of so small a model, so fewer *steps* count for more than
-# cheaper ones. The command `make gpu` records it, and the next cell shows the record if there is
-# one.
+# cheaper ones. The command `make gpu` records it, and the next cell shows the results if there are
+# any.
 
 # %% tags=["pytorch"]
 d2l.recorded_on_a_gpu("23")

@@ -16,19 +16,21 @@
 # - **One small neural network** that you have trained, in any framework, so that *layer*, *loss* and
 #   *training loop* are familiar words.
 # - **Calculus:** derivatives, gradients and the chain rule.
-# - **Linear algebra:** dot products and matrix products. Chapters 03 and 04 also use eigenvalues.
-# - **Probability:** means, variances and independence. Chapter 06 uses confidence intervals.
+# - **Linear algebra:** dot products and matrix products. Chapter 03 also uses eigenvalues, and
+#   chapter 19 singular values, and each explains them.
+# - **Probability:** means, variances and independence. Chapter 06 explains the confidence intervals
+#   that later timings use.
 #
-# You don't need a GPU, or any knowledge of computer hardware or of transformers. If a word is new to
-# you, try the [glossary](../docs/glossary.md). The [reference](../docs/reference.md) describes every
-# `d2l.` function that the chapters call.
+# You don't need a GPU, or any knowledge of computer hardware or of transformers. If a word or a
+# symbol is new to you, try the [glossary](../docs/glossary.md). The
+# [reference](../docs/reference.md) describes every `d2l.` function that the chapters call.
 #
 # ## Ways through the course
 #
 # | If you have | Read | You come away with |
 # |:--|:--|:--|
 # | One afternoon | 02, 03, then sections 1 to 5 of 17, and run 23 | why we train on batches, what a GPT is, and one trained in seconds |
-# | A slow model of your own | 01, 07, 08, 11, 12 and 16 | ways to find where its time goes, and to choose its batch size |
+# | A slow model of your own | 01, 06 to 08, 11, 12 and 16 | ways to find where its time goes, and to choose its batch size |
 # | An interest in language models | 02 to 05, 07, 17 to 20, and 23 | the arithmetic, the attention, the optimizers and the scaling laws behind them |
 # | A model too large for one GPU | 08, 13 to 15, 17, 21 and 22 | the ways to split it, and a planner that chooses among them |
 # | One term | every chapter in order, about two a week | all of that, and an entry in the speedrun |
@@ -56,8 +58,8 @@
 #
 # | | PyTorch | MXNet | TensorFlow | Chapter |
 # |:--|:--|:--|:--|:--|
-# | From NumPy | `torch.tensor(a)` | `mx.np.array(a)` | `tf.constant(a)` | 01 |
-# | To NumPy | `x.detach().cpu().numpy()` | `x.asnumpy()` | `x.numpy()` | 01 |
+# | From NumPy | `torch.tensor(a)` | `mx.np.array(a)` | `tf.constant(a)` | 01, 02 |
+# | To NumPy | `x.detach().cpu().numpy()` | `x.asnumpy()` | `x.numpy()` | 02 |
 # | Matrix product | `X @ W` | `mx.np.dot(X, W)` | `X @ W` | 01 |
 # | Mean | `x.mean()` | `x.mean()` | `tf.reduce_mean(x)` | 02 |
 # | Rows by index | `X[rows]` | `mx.np.take(X, rows, axis=0)` | `tf.gather(X, rows)` | 02 |
@@ -67,7 +69,7 @@
 # | Dense layer | `nn.Linear(m, n)` | `nn.Dense(n)` | `keras.layers.Dense(n)` | 03 |
 # | Optimizer | `torch.optim.SGD(params, lr)` | `mx.gluon.Trainer(params, "sgd")` | `keras.optimizers.SGD(lr)` | 03 |
 # | Update | `optimizer.step()` | `trainer.step(b)` | `optimizer.apply(grads, variables)` | 03 |
-# | Training mode | `model.train()` | inside `record()` | `model(X, training=True)` | 06 |
+# | Training mode | `model.train()` | inside `record()` | `model(X, training=True)` | 06, 09 |
 # | Mixed precision | `torch.autocast` | `model.cast("float16")`, on a GPU | `keras.mixed_precision` | 08 |
 # | Cut the record | `x.detach()` | `x.detach()` | `tf.stop_gradient(x)` | 09 |
 # | Freeze | `requires_grad_(False)`, `eval()` | `grad_req = "null"`, `pause()` | `trainable = False` | 09 |
