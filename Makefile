@@ -14,9 +14,12 @@ EXTRAS := $(if $(CI),--extra=marking)
 override SUBMISSIONS := $(value SUBMISSIONS)
 override ENTRY := $(value ENTRY)
 override CSV := $(value CSV)
-export SUBMISSIONS FOLDER NBGRADER ENTRY CSV RUNGS SEEDS
+override URL := $(value URL)
+override REPOSITORY := $(value REPOSITORY)
+export SUBMISSIONS FOLDER NBGRADER ENTRY CSV RUNGS SEEDS URL REPOSITORY
+ADDRESSES := --url="$$URL" --repository="$$REPOSITORY"
 
-.PHONY: help lab test setup notebooks record handouts marks check browser bench bench-table gpu speedrun ready python
+.PHONY: help lab test setup notebooks record handouts marks site check browser bench bench-table gpu speedrun ready python
 
 help:
 	@echo "make lab        open the course in JupyterLab"
@@ -24,10 +27,11 @@ help:
 	@echo "make setup      create .venv from the pinned versions (FRAMEWORK=, PYTHON=)"
 	@echo "make notebooks  rebuild the notebooks from notebooks/src (RERUN=1, FORCE=1)"
 	@echo "make record     make the recorded runs again"
-	@echo "make handouts   write the notebooks without solutions or outputs (FOLDER=, NBGRADER=)"
+	@echo "make handouts   write the notebooks without solutions or outputs (FOLDER=, NBGRADER=, URL=)"
 	@echo "make marks      mark returned handouts (SUBMISSIONS=, LABS=0, SECONDS=, MEMORY=)"
+	@echo "make site       build the website into site/ (URL=, REPOSITORY=)"
 	@echo "make check      lint, types, notebooks against their sources, recipes"
-	@echo "make browser    test the course in JupyterLab, with headless Chromium"
+	@echo "make browser    test the course in JupyterLab and as a website, with headless Chromium"
 	@echo "make bench      time this project beside d2l 1.0.3 and a bare loop (REPEATS=)"
 	@echo "make bench-table  time load_table beside pandas (REPEATS=)"
 	@echo "make gpu        record the PyTorch experiments that need a CUDA GPU (CHAPTER=)"
@@ -50,13 +54,17 @@ record: ready
 
 handouts: ready
 	$(BIN)/python -m tools.handouts $(NARROW) $(if $(FOLDER),--folder="$$FOLDER") \
-		$(if $(NBGRADER),--nbgrader="$$NBGRADER")
+		$(if $(NBGRADER),--nbgrader="$$NBGRADER") $(ADDRESSES)
 
 marks: python
 	$(if $(SUBMISSIONS),,$(error Name the folder of returned handouts: make marks SUBMISSIONS=folder))
 	@$(PYTHON) -m tools.setup_env --if-needed $(ONE_TRACK) --extra=marking
 	@$(BIN)/python -m tools.marking $(NARROW) --jobs=$(JOBS) $(if $(LABS),--labs=$(LABS)) \
 		$(if $(SECONDS),--seconds=$(SECONDS)) $(if $(MEMORY),--memory=$(MEMORY)) -- "$$SUBMISSIONS"
+
+site: python
+	@$(PYTHON) -m tools.setup_env --if-needed --no-framework --extra=site
+	$(BIN)/python -m tools.site $(ADDRESSES) $(if $(FOLDER),--folder="$$FOLDER")
 
 check: ready
 	$(BIN)/python -m tools.build --check $(NARROW)
@@ -66,8 +74,8 @@ check: ready
 	$(BIN)/python -m tools.recipes $(NARROW)
 
 browser: python
-	@$(PYTHON) -m tools.setup_env --if-needed $(ONE_TRACK) --extra=browser
-	$(BIN)/python -m pytest tests/browser/jupyterlab.py $(ONE_TRACK)
+	@$(PYTHON) -m tools.setup_env --if-needed $(ONE_TRACK) --extra=browser --extra=site
+	$(BIN)/python -m pytest tests/browser/jupyterlab.py tests/browser/website.py $(ONE_TRACK)
 
 bench: ready
 	$(BIN)/python -m tools.bench $(ONE_TRACK) $(if $(REPEATS),--repeats=$(REPEATS))

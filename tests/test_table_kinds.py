@@ -243,3 +243,13 @@ def test_the_steps_can_still_be_called_one_by_one():
     rows = list(cells.split(text, cells.guess_delimiter(text, print)))
     frame = layout.frame_of(rows, None, None, print)
     assert frame.to_dict() == {"a": {3: "1", 4: "3"}, "y": {3: "2", 4: "4"}}
+
+
+def test_with_colabs_old_chardet_utf8_loads_and_other_encodings_are_asked_for(load, monkeypatch):
+    monkeypatch.setattr(cells.chardet, "__version__", "5.2.0")
+    monkeypatch.setattr(cells.chardet, "detect", lambda content: {"encoding": "MacRoman"})
+    text = "température;y\n1;2\n3;5\n"
+    assert load(text.encode("utf-8-sig")).feature_names[0] == "température"
+    assert load(text.encode("cp1252"), encoding="cp1252").feature_names[0] == "température"
+    with pytest.raises(ValueError, match=r"line 1 is not utf-8 text\. Name the encoding"):
+        load(text.encode("cp1252"))

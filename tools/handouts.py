@@ -13,6 +13,7 @@ from tools.build import plan, read
 from tools.cells import tags_of
 from tools.course import EXERCISES, NOTEBOOKS, ROOT, CourseError, add_choices
 from tools.exercises import TITLE, Exercise, read_exercises
+from tools.hosting import Addresses, add_addresses, equip
 from tools.sources import assemble, code_cells, fingerprint, notebook_of, solution_link
 
 GUIDE = "docs/cluster.md"  # the one page that chapters need
@@ -21,7 +22,11 @@ STUB = "    raise NotImplementedError"
 
 
 def handout(
-    source: Path, track: str | None, written: set[Path], for_nbgrader: bool = False
+    source: Path,
+    track: str | None,
+    written: set[Path],
+    for_nbgrader: bool = False,
+    addresses: Addresses | None = None,
 ) -> NotebookNode:
     """`written` holds the files of this set. A link to any other becomes plain text.
 
@@ -36,7 +41,7 @@ def handout(
             text = cell.source.split("\n\n## Solutions")[0]
             text = LINK.sub(lambda m: m[0 if (here / m[2]).resolve() in written else 1], text)
             cell.source = text.replace(f"../{GUIDE}", GUIDE)
-    return notebook_of(cells)
+    return notebook_of(equip(cells, addresses or Addresses()))
 
 
 def graded(grade_id: str, **roles: Any) -> dict[str, Any]:
@@ -95,7 +100,9 @@ def main(argv: list[str] | None = None) -> int:
     add_choices(parser.add_argument)
     parser.add_argument("--folder", type=Path, default=ROOT / "handouts")
     parser.add_argument("--nbgrader", type=Path, help="write to this nbgrader course's source/")
+    add_addresses(parser)
     args = parser.parse_args(argv)
+    addresses = Addresses(args.url, args.repository)
     folder = (args.nbgrader / "source" if args.nbgrader else args.folder).expanduser()
     try:
         jobs = plan(NOTEBOOKS, args.framework, args.chapter)
@@ -103,7 +110,7 @@ def main(argv: list[str] | None = None) -> int:
         refuse_a_course(folder)
         if args.nbgrader:  # each chapter is an assignment, with a folder of its own
             notebooks = {
-                folder / f"{s.stem}_{track}" / built.name: handout(s, track, set(), True)
+                folder / f"{s.stem}_{track}" / built.name: handout(s, track, set(), True, addresses)
                 for s, track, built in jobs
                 if track
             }
@@ -112,7 +119,9 @@ def main(argv: list[str] | None = None) -> int:
             # Chapters that were handed out earlier stay linked.
             written |= {NOTEBOOKS / path.relative_to(folder) for path in folder.glob("*/*.ipynb")}
             notebooks = {
-                folder / built.relative_to(NOTEBOOKS): handout(source, track, written)
+                folder / built.relative_to(NOTEBOOKS): handout(
+                    source, track, written, False, addresses
+                )
                 for source, track, built in jobs
             }
             _copy_guide(folder / GUIDE)

@@ -18,6 +18,7 @@ from tools.course import REFERENCE, ROOT, CourseError, add_choices, tracks
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 STAMP = VENV / "course.json"  # what was installed, and from which pins
+EXTRAS = ("marking", "browser", "site")
 
 
 def pins() -> str:
@@ -31,6 +32,11 @@ def installed(stamp: Path = STAMP) -> dict[str, Any]:
     return {"tracks": [], "extras": [], "pins": None, **found}
 
 
+def has_extras(extras: Sequence[str], stamp: Path = STAMP) -> bool:
+    before = installed(stamp)
+    return before["pins"] == pins() and set(extras) <= set(before["extras"])
+
+
 def tracks_to_install(
     framework: str, if_needed: bool, stamp: Path = STAMP, extras: Sequence[str] = ()
 ) -> list[str]:
@@ -42,8 +48,7 @@ def tracks_to_install(
     before = installed(stamp)
     if if_needed and not framework and before["tracks"]:
         wanted = []
-    complete = {*wanted, *extras} <= {*before["tracks"], *before["extras"]}
-    if if_needed and before["pins"] == pins() and complete:
+    if if_needed and has_extras(extras, stamp) and set(wanted) <= set(before["tracks"]):
         return []
     return sorted({*wanted, *before["tracks"]})
 
@@ -74,29 +79,37 @@ def constraints() -> str:
 
 
 def install(chosen: list[str], named: str, extras: list[str]) -> None:
+    """With no tracks, only the extras are installed: the website needs no more."""
     usable = usable_tracks(chosen, named)
     extras = sorted({*extras, *installed()["extras"]})
-    everything = ",".join([*usable, "lab", "test", "lint", *extras])
+    everything = ",".join([*usable, "lab", "test", "lint", *extras] if chosen else extras)
     (VENV / "constraints.txt").write_text(constraints(), encoding="utf-8")
     pip_install("-c", f"{VENV.name}/constraints.txt", "-e", f".[{everything}]")
     subprocess.run([PYTHON, "-m", "pip", "check"], check=True)
-    if not (REFERENCE / "d2l").is_dir():
+    if chosen and not (REFERENCE / "d2l").is_dir():
         pip_install("--no-deps", "--target", str(REFERENCE), "d2l==1.0.3")
     STAMP.write_text(json.dumps({"tracks": chosen, "extras": extras, "pins": pins()}))
     for track in sorted(set(chosen) - set(usable)):
         print(f"Left out: {frameworks.why_unsupported(track)}")
-    print(f"Ready, with {', '.join(frameworks.TITLES[track] for track in usable)}.")
+    print(
+        f"Ready, with {', '.join(frameworks.TITLES[track] for track in usable) or 'no framework'}."
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_choices(parser.add_argument, chapters=False)
-    parser.add_argument("--extra", action="append", default=[], choices=("marking", "browser"))
+    parser.add_argument("--extra", action="append", default=[], choices=EXTRAS)
+    parser.add_argument("--no-framework", action="store_true", help="add none to those installed")
     parser.add_argument("--if-needed", action="store_true")
     args = parser.parse_args()
     try:
-        chosen = tracks_to_install(args.framework, args.if_needed, extras=args.extra)
-        if not chosen:
+        if args.no_framework:
+            chosen, done = installed()["tracks"], args.if_needed and has_extras(args.extra)
+        else:
+            chosen = tracks_to_install(args.framework, args.if_needed, extras=args.extra)
+            done = not chosen
+        if done:
             return 0
         if Path(sys.prefix).resolve() == VENV.resolve():
             install(chosen, args.framework, args.extra)

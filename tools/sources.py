@@ -49,7 +49,7 @@ def notebook_of(cells: list[NotebookNode]) -> NotebookNode:
 
 
 def heading(source: Path, track: str) -> str:
-    return f"{source.stem[:2]}. {_about(source)['title']} ({TITLES[track]})"
+    return f"{source.stem[:2]}. {about(source)['title']} ({TITLES[track]})"
 
 
 def solution_link(source: Path, number: int) -> str:
@@ -58,7 +58,7 @@ def solution_link(source: Path, number: int) -> str:
 
 def _chapter(source: Path, track: str) -> list[NotebookNode]:
     opening = f"# {heading(source, track)}\n\n{_links(source, track)}"
-    cells = [v4.new_markdown_cell(f"{opening}\n\n**{_about(source)['question']}**")]
+    cells = [v4.new_markdown_cell(f"{opening}\n\n**{about(source)['question']}**")]
     cells += [cell for cell in read_cells(source, track) if "record" not in tags_of(cell)]
     for cell in cells:
         if "solution" in tags_of(cell):  # a source may keep its solutions in the chapter
@@ -114,11 +114,12 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _about(source: Path) -> dict[str, str]:
-    about = parse(source).metadata.get("course", {})
-    if missing := {"part", "title", "question"} - set(about):
+def about(source: Path) -> dict[str, str]:
+    """A chapter's part, title and question."""
+    header = parse(source).metadata.get("course", {})
+    if missing := {"part", "title", "question"} - set(header):
         raise CourseError(f"{source.name}: the header lacks {', '.join(sorted(missing))}")
-    return about
+    return header
 
 
 def _links(source: Path, track: str) -> str:
@@ -139,7 +140,7 @@ def _needs(source: Path) -> str:
 
 def _chapter_table(notebooks: Path) -> str:
     lines = []
-    for part, sources in groupby(chapter_sources(notebooks), lambda path: _about(path)["part"]):
+    for part, sources in groupby(chapter_sources(notebooks), lambda path: about(path)["part"]):
         lines += [
             f"## Part {part}",
             "",
@@ -147,9 +148,9 @@ def _chapter_table(notebooks: Path) -> str:
             "|:--" * 4 + "|",
         ]
         for source in sources:
-            about = _about(source)
+            header = about(source)
             links = " · ".join(f"[{TITLES[t]}]({t}/{source.stem}.ipynb)" for t in TRACKS)
-            row = f"{source.stem[:2]}. {about['title']}", about["question"], _needs(source), links
+            row = f"{source.stem[:2]}. {header['title']}", header["question"], _needs(source), links
             lines.append(f"| {' | '.join(row)} |")
         lines.append("")
     return "\n".join(lines).strip()

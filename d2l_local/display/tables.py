@@ -49,7 +49,8 @@ class Table:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the unrounded values as CSV (or TSV), or for ".tex" the table as it is shown.
 
-        An old file stays until the new is whole.
+        Text that a spreadsheet would run as a formula gets an apostrophe before it. The endings of
+        other formats are refused. An old file stays until the new is whole.
         """
         kind, unfinished = file_format(path), Path(f"{os.fspath(path)}.part")
         lines: list[list[Any]] = [self.columns]

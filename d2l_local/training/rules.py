@@ -16,7 +16,11 @@ def descend(
     rates: Iterable[Any],
     **options: Any,
 ) -> np.ndarray:
-    """Take one step at each rate. Returns the start and every later theta, as NumPy rows."""
+    """Take one step at each learning rate. Returns the start and every later theta, as NumPy rows.
+
+    `rule(theta, grad, state, lr, **options)` returns the next theta. `grad` is `gradient(theta)`,
+    and `state` is a dict whose entries start at 0.
+    """
     state: dict[str, Any] = defaultdict(float)  # the rule's memory: every entry starts at zero
     path = [theta]
     for lr in rates:

@@ -22,8 +22,9 @@
 #   that later timings use.
 #
 # You don't need a GPU, or any knowledge of computer hardware or of transformers. If a word or a
-# symbol is new to you, try the [glossary](../docs/glossary.md). The
-# [reference](../docs/reference.md) describes every `d2l.` function that the chapters call.
+# symbol is new to you, try the [glossary](../docs/glossary.md). [The toolkit](../docs/reference.md)
+# introduces the `d2l.` functions that the chapters call, and `help(d2l.train)` and the like
+# describe each.
 #
 # ## Ways through the course
 #

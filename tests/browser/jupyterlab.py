@@ -9,18 +9,20 @@ import sys
 import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.browser.chromium import page  # noqa: F401
 from tools.course import NOTEBOOKS, chapter_sources
 from tools.exercises import read_exercises
 from tools.sources import assemble, code_cells
+
+# ruff: noqa: F811
 
 # Draw every cell, and not only those in sight, so that what is absent really is absent.
 SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
 }
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 pytestmark = pytest.mark.parametrize("track", ["pytorch"])
 expect.set_options(timeout=120_000)
 
@@ -55,18 +57,6 @@ def server(tmp_path_factory):
             yield root, f"http://127.0.0.1:{port}/lab/tree/{{}}?token={token}&reset"
         finally:
             process.terminate()
-
-
-@pytest.fixture
-def page():
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert chromium, "install Chromium, or set CHROMIUM to the path of Chrome"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = browser.new_page(viewport={"width": 1200, "height": 900})
-        page.set_default_timeout(120_000)
-        yield page
-        browser.close()
 
 
 def open_notebook(page, address):

@@ -33,6 +33,8 @@ def read_text(path: Path, encoding: str | None, tell: Callable[[str], None]) -> 
     content, advice = path.read_bytes(), "Name the encoding, as in encoding='cp1250'"
     choices: dict[str, Any] = {"include_encodings": ENCODINGS, "no_match_encoding": "utf-8"}
     choices["max_bytes"] = len(content) + 1  # the only accent may be on the last line
+    if int(chardet.__version__.split(".")[0]) < 7:  # Colab's, which cannot guess among ENCODINGS
+        encoding = encoding or "utf-8"
     name = encoding or chardet.detect(content.rstrip(DOS_END.encode()), **choices)["encoding"]
     if not name:
         raise ValueError(f"it has control characters, such as zero bytes: perhaps {BINARY}")

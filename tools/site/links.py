@@ -1,0 +1,48 @@
+"""Where each of the course's files is on the site, and links rewritten to lead there."""
+
+import posixpath
+import re
+from collections.abc import Callable
+
+from d2l_local.frameworks import TRACKS
+
+LINK = re.compile(r"(?<!!)\[([^\[\]]*)\]\(([^():#\s]*)(?:#([^)\s]*))?\)")
+CODE = re.compile(r"(^```.*?^```|^    [^\n]*$|(?<![\[`])`[^`\n]*`(?!\]))", re.MULTILINE | re.DOTALL)
+NOTEBOOK = re.compile(rf"notebooks/(?:{'|'.join(TRACKS)})/(solutions/)?(\w+)\.ipynb")
+RENAMED = {"notebooks/index.ipynb": "start.md", "README.md": "install.md"}
+
+
+def page_of(path: str) -> str:
+    """The site's source for a file of the repository. One page serves all three frameworks."""
+    if found := NOTEBOOK.fullmatch(path):
+        return f"{found[1] or 'chapters/'}{found[2]}.md"
+    return RENAMED.get(path, path)
+
+
+def relink(text: str, path: str, write: Callable[[str, str, str], str]) -> str:
+    """`text` of the file `path`, with each local link given to `write(words, page, anchor)`."""
+
+    def link(found: re.Match[str]) -> str:
+        words, target, anchor = found.groups("")
+        target = posixpath.join(posixpath.dirname(path), target) if target else path
+        slug = re.sub(r"[^\w-]", "", anchor.lower())  # Jupyter's anchors keep their capitals
+        return write(words, page_of(posixpath.normpath(target)), slug and f"#{slug}")
+
+    parts = CODE.split(text)
+    parts[::2] = [LINK.sub(link, part) for part in parts[::2]]
+    return "".join(parts)
+
+
+def for_a_page(text: str, path: str) -> str:
+    return relink(text, path, lambda words, page, anchor: f"[{words}](/{page}{anchor})")
+
+
+def for_a_download(text: str, path: str, site: str) -> str:
+    """A notebook that travels alone links to the site or, if there is none, to nothing."""
+
+    def write(words: str, page: str, anchor: str) -> str:
+        track = path.split("/")[1]
+        address = f"{site}/{page.removesuffix('.md')}.html?framework={track}{anchor}"
+        return f"[{words}]({address})" if site else words
+
+    return relink(text, path, write)
