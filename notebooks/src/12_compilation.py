@@ -361,8 +361,8 @@ costs |= {(size, "warm start"): cost for size, cost in warm.items()}
 # %% tags=["folded"]
 # Plot the time of a whole run against its length, and list the break-even points
 # alt: For each batch size, the projected time of a whole run, relative to an eager one, against its
-# alt: number of steps. Each compiled line falls as the run gets longer. It crosses 1 at its
-# alt: break-even point, and then levels off.
+# alt: number of steps. Each compiled line falls as the run gets longer, and then levels off. Where
+# alt: the compiled step is faster, its line crosses 1 at the break-even point.
 counts, rows = np.geomspace(1, 1e6, 200), []
 fig, axes = plt.subplots(1, 2, figsize=(10, 3.4), sharey=True)
 for ax, (size, race) in zip(axes, races.items(), strict=True):

@@ -14,8 +14,7 @@
 #
 # In this chapter you train a language model on two real processes, and check that the result is the
 # same as on one. Then you measure the speed-up. You will see one case where the second worker
-# nearly doubles the speed, and one where it makes things *slower*, and you will have a formula that
-# predicts both.
+# pays well, and one where it makes things *slower*, and you will have a formula that predicts both.
 #
 # **You need:** the critical batch size from [chapter 07](07_critical_batch_size.ipynb), gradient
 # accumulation from [chapter 08](08_memory_and_precision.ipynb), and processes, ranks and
