@@ -29,8 +29,8 @@ SECTIONS = {
 NAMES = [name for names in SECTIONS.values() for name in names.split()]
 OPENING = """# API reference
 
-`from d2l_local import torch as d2l` gives the names below, and `help(d2l.train)` shows the same in a
-notebook. The `mxnet` and `tensorflow` adapters have the same functions for their own tensors.
+`from d2l_local import torch as d2l` gives the names below, and `help(d2l.train)` shows the same in
+a notebook. The `mxnet` and `tensorflow` adapters have the same functions for their own tensors.
 Among [the book's names](docs/book.md), each follows the book's signature for its framework.
 [The toolkit](docs/reference.md) has whole examples."""
 

@@ -25,7 +25,7 @@
   }
 
   // The reader's place lies some share of the way between two blocks that all frameworks have.
-  function keepingPlace(change) {
+  function findPlace() {
     const line = document.querySelector(".switch").getBoundingClientRect().bottom;
     const top = (block) => block.getBoundingClientRect().top;
     const shared = [
@@ -33,15 +33,22 @@
     ].filter((block) => block.offsetHeight);
     const before = shared.findLast((block) => top(block) <= line);
     const after = shared.find((block) => top(block) > line);
-    if (!before || !after) return change();
+    if (!before || !after) return () => -scrollY;
     // A block that is near the top of the window is what the reader is looking at.
     const near = top(after) < innerHeight / 2;
     const inside = before.getBoundingClientRect().bottom > line;
     const share = near ? 1 : inside ? 0 : (line - top(before)) / (top(after) - top(before));
-    const place = () => top(before) + share * (top(after) - top(before));
+    return () => top(before) + share * (top(after) - top(before));
+  }
+
+  // Until the reader scrolls, the place stays the same one, so that switching back undoes a switch.
+  let place, foundAt;
+  function keepingPlace(change) {
+    if (scrollY !== foundAt) place = findPlace();
     const was = place();
     change();
     scrollBy({ top: place() - was, behavior: "instant" });
+    foundAt = scrollY;
   }
 
   const address = new URL(location);
