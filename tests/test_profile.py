@@ -1,5 +1,7 @@
 """`profile` counts calls and bytes. Its times are only held to add up."""
 
+import os
+
 from d2l_local.measure.profile import OUTSIDE, Profile
 
 import numpy as np
@@ -33,6 +35,17 @@ def test_operators_are_counted_after_the_warm_up(d2l):
     assert len(calls) == 4 and result.layers == {}
     with pytest.raises(ValueError, match="pass the model"):
         result.table("layer")
+
+
+def test_no_file_is_deleted_or_made(d2l, tmp_path, monkeypatch):
+    """MXNet's profiler deletes the file that it is to write, and root can delete /dev/null."""
+    files = {tmp_path / "null", tmp_path / "profile.json"}
+    for file in files:
+        file.touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "devnull", str(tmp_path / "null"))
+    d2l.profile(lambda: None)
+    assert set(tmp_path.iterdir()) == files
 
 
 def test_the_peak_is_what_the_call_adds(d2l, python):

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -52,7 +51,7 @@ def profile(fn: Callable[[], Any], model: Any = None, *, warmup: int = 1) -> Pro
         profile_imperative=True,
         profile_symbolic=True,
         aggregate_stats=True,
-        filename=os.devnull,
+        filename="",  # MXNet deletes any file that is named here, even /dev/null
     )
     with ExitStack() as stack:
         for block in blocks:
