@@ -4,6 +4,7 @@ The set-up script uses this module before anything is installed, so it imports o
 standard library at the top.
 """
 
+import gc
 import importlib.util
 import os
 import platform
@@ -77,7 +78,7 @@ def load(track: str) -> None:
             # reorders sums from run to run, and the course wants repeatable numbers.
             os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-        importlib.import_module(module)
+        _import_without_pauses(module)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise ImportError(f"{TITLES[track]} won't load ({cause}). {_advice(track)}") from error
@@ -85,6 +86,17 @@ def load(track: str) -> None:
         # PyTorch's CUDA builds load Triton when an optimizer is made, and loading it after
         # TensorFlow crashes the process. Marked as absent, it is done without.
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+
+
+def _import_without_pauses(module: str) -> None:
+    """An import makes many objects and little garbage, so looking for garbage only slows it."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module(module)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _advice(track: str) -> str:

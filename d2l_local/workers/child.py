@@ -1,11 +1,11 @@
-"""What each launched process runs: `python -m d2l_local.workers.child SCRIPT FOLDER SECONDS PID`.
+"""What each launched process runs: `python -m d2l_local.workers.child SCRIPT FOLDER TIME PID`.
 
 It leaves the script's `result`, or its traceback, in the folder. It does not outlive the launcher,
-whose process id is PID.
+whose process id is PID. If it is still at work at TIME, by `time.time()`, it notes where.
 """
 
 import ctypes
-import faulthandler
+import gc
 import json
 import os
 import runpy
@@ -57,21 +57,28 @@ def _leave(path: Path, content: bytes) -> None:
     path.with_suffix(".part").replace(path)
 
 
-def main(script: str, folder: Path, seconds: float) -> None:
-    with (folder / "stack").open("w") as stack:  # where it was, should the deadline pass
-        faulthandler.dump_traceback_later(0.9 * seconds, file=stack)
-        try:
-            result = runpy.run_path(script, run_name="__main__")["result"]
-            _leave(folder / "result", cloudpickle.dumps(result))
-        except Exception as error:
-            frames = error.__traceback__
-            while frames and frames.tb_frame.f_code.co_filename != script:
-                frames = frames.tb_next
-            lines = traceback.format_exception(type(error), error, frames)
-            _leave(folder / "error", "".join(lines).encode())
-            os._exit(1)  # an engine's own farewell would wait for the other workers
-        finally:
-            faulthandler.cancel_dump_traceback_later()
+def _note_where_we_are(folder: Path) -> None:
+    """Not with faulthandler, which reads frames as they change and can crash the worker."""
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    _leave(folder / "stack", "".join(traceback.format_stack(frame)).encode())
+
+
+def main(script: str, folder: Path, when: float) -> None:
+    near_the_deadline = threading.Timer(when - time.time(), _note_where_we_are, [folder])
+    near_the_deadline.daemon = True
+    near_the_deadline.start()
+    try:
+        result = runpy.run_path(script, run_name="__main__")["result"]
+        _leave(folder / "result", cloudpickle.dumps(result))
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        lines = traceback.format_exception(type(error), error, frames)
+        _leave(folder / "error", "".join(lines).encode())
+        os._exit(1)  # an engine's own farewell would wait for the other workers
+    finally:
+        near_the_deadline.cancel()
 
 
 def _keep_remarks(folder: Path) -> None:
@@ -101,3 +108,4 @@ if __name__ == "__main__":
     _keep_remarks(Path(sys.argv[2]))
     main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
     _wait_for_the_rest(Path(sys.argv[2]))
+    gc.freeze()  # or Python would search a whole framework for garbage as it exits

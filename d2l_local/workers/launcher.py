@@ -170,7 +170,7 @@ class _Process:
         folder.mkdir()
         (script := folder / "worker.py").write_text(code, encoding="utf-8")
         path = os.pathsep.join(filter(None, sys.path))  # it can import whatever we can
-        arguments = script, folder, timeout, os.getpid()
+        arguments = script, folder, time.time() + 0.9 * timeout, os.getpid()
         with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
             self.process = subprocess.Popen(
                 [sys.executable, "-um", "d2l_local.workers.child", *map(str, arguments)],
