@@ -1,9 +1,11 @@
 # %% [markdown]
 # # Efficient neural-network training
 #
-# A course that you run. Each chapter asks one question about training speed, predicts the answer
-# with a little mathematics, and then tests the prediction on your machine. By the end, you will have
-# taken a language model that trains in minutes, and made it reach the same quality in seconds.
+# A course that you run. You will learn to find where a training run's time and memory go, to choose
+# its batch size and its optimizer, and to spread it over many workers. Each chapter asks one
+# question, predicts the answer with a little mathematics, and then tests the prediction on your
+# machine. In the last, you make a small language model train about seven times as fast as a tuned
+# baseline.
 #
 # Every chapter comes in PyTorch, MXNet and TensorFlow. The sections are the same in all three, and
 # so are the numbers, apart from timings and the last digits of a trained network. Pick one
@@ -47,8 +49,10 @@
 # - Run it from the top with Shift+Enter, or all at once with *Run > Run All Cells*. The outputs
 #   that you see before you run it were made on a two-core machine with no GPU.
 # - At each **Predict**, commit to an answer before you look further.
-# - An `assert` or a `d2l.expect` is a claim of the text, being checked. Timings are never asserted:
-#   they belong to your machine, and are steadiest when it is otherwise idle.
+# - An `assert`, a `d2l.expect` or a `d2l.claim` checks something that the text says. Timings are
+#   never checked: they belong to your machine, and are steadiest when it is otherwise idle.
+# - The settings near the top are yours to change. Ignore the line under `if d2l.QUICK`, which
+#   shrinks the experiments for `make test`.
 # - The **recipe** near the end needs nothing from this course. Paste it into your own work.
 # - Coding exercises mark themselves. Their solutions are in notebooks of their own, so running a
 #   chapter gives nothing away. If your copy has them, each exercise links to its solution.
