@@ -23,7 +23,7 @@ ADDRESSES := --url="$$URL" --repository="$$REPOSITORY"
 
 help:
 	@echo "make lab        open the course in JupyterLab"
-	@echo "make test       run the unit tests, then every notebook (FRAMEWORK=, CHAPTER=, JOBS=)"
+	@echo "make test       run the unit tests, then every notebook at a quick size (FULL=1, FRAMEWORK=, CHAPTER=, JOBS=)"
 	@echo "make setup      create .venv from the pinned versions (FRAMEWORK=, PYTHON=)"
 	@echo "make notebooks  rebuild the notebooks from notebooks/src (RERUN=1, FORCE=1)"
 	@echo "make record     make the recorded runs again"
@@ -40,8 +40,11 @@ help:
 lab: ready
 	$(BIN)/python -m jupyterlab --ServerApp.root_dir=. notebooks/index.ipynb $(LAB_ARGS)
 
+# Each of the many workers would otherwise compile the package again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: ready
-	$(BIN)/python -m pytest -n $(JOBS) --dist=loadfile $(NARROW)
+	$(BIN)/python -m pytest -n $(JOBS) --dist=loadfile --no-loadscope-reorder $(NARROW) \
+		$(if $(filter-out 0,$(FULL)),--full)
 
 setup: python
 	$(PYTHON) -m tools.setup_env $(ONE_TRACK) $(EXTRAS)

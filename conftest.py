@@ -1,18 +1,24 @@
-"""Choose what pytest runs: --framework, --chapter, and the frameworks that are installed."""
+"""Choose what pytest runs, from --framework, --chapter, --full and what is installed."""
 
 import os
 from collections import Counter
 from collections.abc import Generator
+from pathlib import Path
 
 from d2l_local import frameworks
 
 import pytest
+from nbval.plugin import IPyNbFile
 
-from tools.course import NOTEBOOKS, CourseError, add_choices, chapter_sources, tracks
+from tools.course import CourseError, add_choices, chapter_sources, tracks
+from tools.testing.kernels import SERVERS, ForkServers
+from tools.testing.notebooks import Notebook, track_of
+from tools.testing.progress import Progress
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add_choices(parser.addoption)
+    parser.addoption("--full", action="store_true", help="full sizes, and the tests marked full")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -23,28 +29,45 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     if (jobs := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))) > 1:
         # Share out the cores: OpenMP's threads spin while they wait for each other.
-        os.environ.setdefault("OMP_NUM_THREADS", f"{max(1, (os.cpu_count() or 1) // jobs)}")
+        for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
+            os.environ.setdefault(name, f"{max(1, (os.cpu_count() or 1) // jobs)}")
+    config.stash[SERVERS] = ForkServers()
+    config.add_cleanup(config.stash[SERVERS].stop)
+    if config.get_verbosity() == 0 and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Progress(config))
 
 
-def pytest_collectstart(collector: pytest.Collector) -> None:
-    """Another version of a library may warn, without changing a notebook's results."""
-    if hasattr(collector, "skip_compare"):  # nbval's
-        collector.skip_compare += ("stderr",)
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """Reading every file takes longer than running one chapter."""
+    return True if collection_path.is_file() and not _wanted(collection_path, config) else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collect_file(
+    parent: pytest.Collector,
+) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+    found = yield
+    return [
+        Notebook.from_parent(parent, path=file.path) if isinstance(file, IPyNbFile) else file
+        for file in found
+    ]
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    chapter, chosen = config.getoption("--chapter"), tracks(config.getoption("--framework"))
-    chapters = {source.stem for source in chapter_sources(chapter=chapter)}
+    chosen = (None, *tracks(config.getoption("--framework")))
+    files = {path for path in {item.path for item in items} if _wanted(path, config)}
     kept: list[pytest.Item] = []
     dropped: list[pytest.Item] = []
     for item in items:
         track = _track_of(item)
-        wanted = track in (None, *chosen) and (not chapter or item.path.stem in chapters)
+        waits = item.get_closest_marker("full") and not config.getoption("--full")
+        wanted = track in chosen and item.path in files and not waits
         (kept if wanted else dropped).append(item)
         if wanted and track and (reason := frameworks.why_missing(track)):
             item.add_marker(pytest.mark.skip(reason=reason))
     config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+    # The solutions are short, so with them last no core waits long for the other.
+    items[:] = sorted(kept, key=lambda item: item.path.parent.name == "solutions")
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
@@ -55,12 +78,16 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
         terminalreporter.write_line(f"{count} skipped: {reason}")
 
 
+def _wanted(path: Path, config: pytest.Config) -> bool:
+    if track_of(path) not in (None, *tracks(config.getoption("--framework"))):
+        return False
+    chapter = config.getoption("--chapter")
+    return not chapter or path.stem in [source.stem for source in chapter_sources(chapter=chapter)]
+
+
 def _track_of(item: pytest.Item) -> str | None:
     """A notebook's folder, or a test's `track` parameter."""
-    for track in frameworks.TRACKS:
-        if item.path.is_relative_to(NOTEBOOKS / track):
-            return track
-    return item.callspec.params.get("track") if hasattr(item, "callspec") else None
+    return item.callspec.params.get("track") if hasattr(item, "callspec") else track_of(item.path)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -1,5 +1,6 @@
-"""Feedback on exercises."""
+"""Feedback on exercises, and the checks that chapters make of their own results."""
 
+import os
 from collections.abc import Callable
 from numbers import Number
 from typing import Any
@@ -7,6 +8,19 @@ from typing import Any
 from d2l_local.arguments import to_numpy
 
 import numpy as np
+
+QUICK_VARIABLE = "D2L_LOCAL_QUICK"
+# True only under `make test`, where each chapter's settings cell takes smaller values.
+QUICK = os.environ.get(QUICK_VARIABLE) == "1"
+
+
+def claim(holds: Any, message: str) -> None:
+    """Assert a statistical result, which needs all of a chapter's steps and seeds to show.
+
+    It is let pass at the quick size of `make test`. For what holds at any size, use `assert`.
+    """
+    if not holds and not QUICK:
+        raise AssertionError(message)
 
 
 def check(answer: Any, judge: Callable[[Any], Any], *, strict: bool = False) -> None:

@@ -7,7 +7,7 @@ from d2l_local.book.plotting import Animator, plot, set_figsize, use_svg_display
 from d2l_local.book.regression import Accumulator
 from d2l_local.book.timing import Benchmark
 from d2l_local.book.traces import train_2d
-from d2l_local.checks import check, expect
+from d2l_local.checks import QUICK, check, claim, expect
 from d2l_local.data import (
     AIRFOIL_COLUMNS,
     CIFAR_CLASSES,
@@ -41,6 +41,7 @@ __all__ = [
     "DATA_HUB",
     "DATA_URL",
     "FASHION_CLASSES",
+    "QUICK",
     "Accumulator",
     "Animator",
     "Benchmark",
@@ -54,6 +55,7 @@ __all__ = [
     "bytes_sent",
     "cache_sizes",
     "check",
+    "claim",
     "descend",
     "download",
     "draw_graph",

@@ -6,7 +6,8 @@ import numpy as np
 def images(d2l, n):
     """Fashion-MNIST at half its size, with no channel axis."""
     (X, y), (X_test, y_test) = d2l.load_fashion_mnist()
-    return (X[:n, ::2, ::2].copy(), y[:n]), (X_test[:200, ::2, ::2].copy(), y_test[:200])
+    m = 2 * n // 5
+    return (X[:n, ::2, ::2].copy(), y[:n]), (X_test[:m, ::2, ::2].copy(), y_test[:m])
 
 
 class PyTorch:

@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 
 from tools import reference
 from tools.course import ROOT
+from tools.testing.kernels import new_kernel
 
 matplotlib.use("agg")
 # A chapter that measures memory sets this before TensorFlow starts. Here they share a process.
@@ -70,6 +72,29 @@ def python(tmp_path):
         return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
 
     return run
+
+
+@pytest.fixture
+def fresh(track, tmp_path, pytestconfig):
+    """Run code in a new kernel and return what it prints. Unlike `python`, it starts at once."""
+
+    def run(code, **variables):
+        kernel, outputs = new_kernel(pytestconfig, track, tmp_path, **variables), []
+        try:
+            reply = kernel.kc.execute_interactive(code, output_hook=outputs.append, timeout=600)
+        finally:
+            kernel.stop()
+        assert reply["content"]["status"] == "ok", "\n".join(reply["content"]["traceback"])
+        return "".join(output["content"].get("text", "") for output in outputs)
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def brief_collections():
+    """Set aside what earlier tests kept: searching three frameworks for garbage takes a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

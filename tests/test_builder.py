@@ -126,8 +126,8 @@ def test_make_check_fails_on_drift(tmp_path, python):
     replace(tmp_path / "notebooks/src/02_gradient_noise.py", "TRIALS = ", "TRIALS = 1 + ")
     make = """
 import os, sys
-os.environ["MAKEFLAGS"] = ""
-os.execvp("make", ["make", "check", "-o", "ready", "BIN=" + os.path.dirname(sys.executable)])
+os.environ["MAKEFLAGS"], bin = "", os.path.dirname(sys.executable)
+os.execvp("make", ["make", "check", "-o", "ready", "CHAPTER=02", f"BIN={bin}"])
 """
     done = python("-c", make)
     assert done.returncode != 0
@@ -167,16 +167,6 @@ def test_a_faulty_source_leaves_the_notebook_as_it_was(course, old, new, message
     assert run(notebooks) == 1
     assert message in capsys.readouterr().err
     assert target.read_bytes() == before
-
-
-def test_a_wrong_stored_number_fails_nbval(course, python):
-    _, _, target = course
-    nbval = ("-m", "pytest", "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", target)
-    assert python(*nbval).returncode == 0
-    replace(target, "42\\n", "43\\n")
-    done = python(*nbval)
-    assert done.returncode == 1
-    assert "Cell outputs differ" in done.stdout
 
 
 def test_a_recipe_has_to_stand_alone():

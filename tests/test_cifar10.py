@@ -101,7 +101,7 @@ def test_a_damaged_archive_is_named(server, tmp_path, content, message):
     assert server.asked == []
 
 
-def test_the_published_setup_of_chapter_06_trains(python, track, tmp_path):
+def test_the_published_setup_of_chapter_06_trains(fresh, track, tmp_path):
     """Its data, model, resizing, mixed precision and whole runs, at a batch of 3."""
     (tmp_path / cifar10.ARCHIVE).write_bytes(PACKED)
     cells = code_cells(assemble(chapter_sources(chapter="06")[0], track), "setup")
@@ -120,6 +120,6 @@ after = d2l.to_numpy(predict(X, y))
 assert np.isfinite(after).all() and (after != before).any()
 print(SIZE, EPOCHS, len(timings), max(prepare(X).shape), *after.shape, predict(X, y).dtype)
 """
-    done = python("-c", code, CUDA_VISIBLE_DEVICES="")
-    assert "large 10 2 224 1 10" in done.stdout, done.stderr
-    assert ("float32" if track == "mxnet" else "bfloat16") in done.stdout
+    said = fresh(code, CUDA_VISIBLE_DEVICES="")
+    assert "large 10 2 224 1 10" in said
+    assert ("float32" if track == "mxnet" else "bfloat16") in said

@@ -139,6 +139,10 @@ def test_a_class_gets_a_row_for_each_entry_whatever_it_does(tmp_path, capsys):
     assert capsys.readouterr().out.count("missed") == 2
 
 
+@pytest.mark.parametrize(
+    "track",
+    ["pytorch", *(pytest.param(t, marks=pytest.mark.full) for t in ("mxnet", "tensorflow"))],
+)
 def test_the_record_reaches_the_target(track, tmp_path):
     assert (
         main([f"--framework={track}", "--rungs=record", "--seeds=11,", f"--csv={tmp_path}/a"]) == 0

@@ -5,18 +5,21 @@ The chapters are read from their sources, so that a student's edits to a noteboo
 
 import itertools
 import re
+from functools import cache
 
 from d2l_local.frameworks import TRACKS
 
 import nbformat
 import pytest
 
+from tools import sources
 from tools.build import output_fault
 from tools.course import NOTEBOOKS, ROOT, chapter_sources, exercise_source
 from tools.exercises import read_exercises
-from tools.sources import assemble, code_cells, fingerprint
+from tools.sources import code_cells, fingerprint
 
 each_chapter = pytest.mark.parametrize("source", chapter_sources(), ids=lambda path: path.stem)
+assemble = cache(sources.assemble)
 
 
 def prose(notebook):
@@ -116,11 +119,12 @@ def collected(python, *options):
     return set(re.findall(r"^(\S+)::", done.stdout, re.MULTILINE)), done
 
 
-def test_no_notebook_is_left_uncollected(python):
-    files, _ = collected(python)
+def test_no_notebook_is_left_uncollected(python, pytestconfig):
+    files, _ = collected(python, "notebooks")
     folders = [*TRACKS, *(f"{name}/solutions" for name in TRACKS)]
     built = {f"notebooks/{f}/{source.stem}.ipynb" for source in chapter_sources() for f in folders}
-    assert files >= built | {"notebooks/index.ipynb", "tests/test_course.py"}
+    assert files >= built | {"notebooks/index.ipynb"}
+    assert pytestconfig.getini("testpaths") == ["tests", "notebooks"]
 
 
 def test_a_framework_and_a_chapter_narrow_the_run(python):

@@ -35,14 +35,13 @@ model = new_model()
 plain_step(model)(*(array[:64] for array in load_data()))
 for weights in d2l.launch(held_up):
     d2l.expect("a worker's weights", weights, weights_of(model), rtol=0, atol=1e-6)
+print("agreed")
 """
 
 
 @pytest.mark.parametrize("track", ["mxnet"])
-def test_the_starting_weights_arrive_before_any_gradient_is_sent(python, tmp_path, track):
+def test_the_starting_weights_arrive_before_any_gradient_is_sent(fresh, track):
     cells = [cell.source for cell in code_cells(assemble(chapter_sources(chapter="14")[0], track))]
     needed = ("def load_data", "def plain_step", "def shared_step", "def join")
     code = [*cells[:2], *(c for c in cells if any(mark in c for mark in needed)), HELD_UP]
-    (tmp_path / "job.py").write_text("\n".join(code), encoding="utf-8")
-    done = python("job.py")
-    assert done.returncode == 0, done.stderr
+    assert fresh("\n".join(code)).endswith("agreed\n")

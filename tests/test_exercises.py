@@ -5,16 +5,30 @@ import re
 from functools import partial
 
 from d2l_local.checks import check
+from d2l_local.frameworks import TRACKS
 
 import pytest
 
-from tools.course import chapter_sources
+from tools.course import chapter_sources, exercise_source
 from tools.exercises import read_exercises
 from tools.marking.submission import course_setup, statements
 from tools.sources import assemble, code_cells
 
 each_chapter = pytest.mark.parametrize("source", chapter_sources(), ids=lambda path: path.stem)
-SEEDS = 10  # a judge draws new cases each time, and must never fail a right answer
+
+
+def versions():
+    """Exercises that are written once for all tracks need to be tested in one."""
+    for source in chapter_sources():
+        text = exercise_source(source).read_text("utf-8")
+        for track in TRACKS:
+            own = track == "pytorch" or re.search(rf'^# %% tags=.*"{track}"', text, re.MULTILINE)
+            marks = [] if own else [pytest.mark.full]
+            yield pytest.param(source, track, marks=marks, id=f"{track}-{source.stem}")
+
+
+def code_of(exercise):
+    return [cell.source for cell in exercise.cells if cell.cell_type == "code"]
 
 
 def verdict(answer, judge):
@@ -50,12 +64,18 @@ def lazy_answers(solution, judge):
     yield "the cases seen before", lambda *args, **_: seen.get(key(args), seen["last"])
 
 
-@each_chapter
-def test_judges_tell_right_from_wrong(source, track, capsys):
+@pytest.mark.parametrize(("source", "track"), list(versions()))
+def test_judges_tell_right_from_wrong(source, track, capsys, pytestconfig):
+    # A judge draws new cases each time, and must never fail a right answer.
+    seeds, exercises = 10, [e for e in read_exercises(source, track) if e.name]
+    if not pytestconfig.getoption("--full"):
+        tested = [] if track == "pytorch" else list(map(code_of, read_exercises(source, "pytorch")))
+        seeds, exercises = 2, [e for e in exercises if code_of(e) not in tested]
+    assert exercises
     course = {"__name__": "chapter"}
     for code in course_setup(source, track):
         exec(code, course)
-    for exercise in (e for e in read_exercises(source, track) if e.name):
+    for exercise in exercises:
         name, judge = exercise.name, course[exercise.judge]
         capsys.readouterr()
         exec(exercise.code("exercise"), dict(course))
@@ -64,7 +84,7 @@ def test_judges_tell_right_from_wrong(source, track, capsys):
         code = exercise.code("solution").split("d2l.check(")[0] + "\n"
         solution = defined(code, name, course)
         exec(exercise.marking_code, course | {name: solution})
-        for seed in range(0 if exercise.is_lab else SEEDS):
+        for seed in range(0 if exercise.is_lab else seeds):
             assert verdict(solution, partial(judge, seed=seed)) == "correct", (name, seed)
 
         mistakes = defined(exercise.code("mistakes"), "MISTAKES", {})
@@ -84,6 +104,17 @@ def test_judges_tell_right_from_wrong(source, track, capsys):
             assert verdict(lazy, judge).startswith("wrong, because"), (name, what)
 
 
+@pytest.mark.parametrize("track", ["pytorch"])
+@pytest.mark.parametrize("seed", [505, 932])
+def test_a_right_gradient_passes_where_large_scores_nearly_tie(track, seed):
+    (source,) = chapter_sources(chapter="10")
+    (lab,) = (e for e in read_exercises(source, track) if e.name == "fused_loss")
+    course = {}
+    exec("\n".join(course_setup(source, track)), course)
+    solution = defined(lab.code("solution").split("d2l.check(")[0], lab.name, course)
+    assert verdict(solution, partial(course[lab.judge], seed=seed)) == "correct"
+
+
 @each_chapter
 def test_a_chapter_shows_no_line_of_a_solution(source, track):
     shown = "\n".join(cell.source for cell in assemble(source, track).cells)
@@ -99,17 +130,13 @@ def test_a_chapter_shows_no_line_of_a_solution(source, track):
 @each_chapter
 def test_the_chapter_leaves_alone_what_its_judges_need(source, track):
     """Judges are tested after the setup cells alone, and students run them after every cell."""
-    setup = [s for code in course_setup(source, track) for s in statements(code)]
+    given = course_setup(source, track)
+    setup = [s for code in given for s in statements(code)]
     setup = [s for s in setup if not s.code.startswith(("import ", "from "))]
     needed = {e.judge for e in read_exercises(source, track)}
     while more := {name for s in setup if s.binds & needed for name in s.reads} - needed:
         needed |= more
     needed &= {name for statement in setup for name in statement.binds}
     cells = code_cells(assemble(source, track))
-    others = [
-        s
-        for c in cells
-        if c.source not in course_setup(source, track)
-        for s in statements(c.source)
-    ]
+    others = [s for c in cells if c.source not in given for s in statements(c.source)]
     assert [s.code for s in others if s.binds & needed] == []

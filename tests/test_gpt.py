@@ -14,9 +14,9 @@ from tools.sources import assemble, code_cells
 SHAPE = (81, 32, 2, 4, 16)
 
 
-def chapter(track):
+def chapter(track, number="17"):
     names = {}
-    for cell in code_cells(assemble(*chapter_sources(chapter="17"), track), "setup"):
+    for cell in code_cells(assemble(*chapter_sources(chapter=number), track), "setup"):
         exec(cell.source, names)
     return names
 
@@ -76,6 +76,26 @@ def test_twenty_steps_agree_with_pytorchs(track):
         pytest.skip("PyTorch is not installed")
     theirs, want = curve(track), curve("pytorch")
     assert len(want) == 21 and want[-1] < want[0] - 0.5
+    np.testing.assert_allclose(theirs, want, rtol=0, atol=1e-4)
+
+
+RUNS = {
+    "07": "fit_gpt('Adam', 512, np.full(2, 0.003), 0)",
+    "19": "run('AdamW', 0.01, steps=4)",
+    "20": "run(2e8, 16, 0.01)",
+}
+
+
+@pytest.mark.parametrize("number", RUNS)
+@pytest.mark.parametrize("track", ["mxnet", "tensorflow"])
+def test_a_chapters_first_steps_agree_with_pytorchs(track, number, monkeypatch):
+    """These chapters compare whole runs with recorded ones, which the quick size cannot."""
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("PyTorch is not installed")
+    for module in ("torch", track):
+        monkeypatch.setattr(importlib.import_module(f"d2l_local.{module}"), "QUICK", True)
+    theirs, want = (eval(RUNS[number], chapter(name, number)).loss for name in (track, "pytorch"))
+    assert want[-1] < want[0]
     np.testing.assert_allclose(theirs, want, rtol=0, atol=1e-4)
 
 

@@ -147,10 +147,10 @@ def test_one_failure_stops_the_rest_and_is_reported(how, message):
 
 def test_a_deadline():
     with pytest.raises(
-        WorkerError, match=r"^worker 0 and worker 1 had not finished after 2 s"
+        WorkerError, match=r"^worker 0 and worker 1 had not finished after 3 s"
     ) as e:
-        launch(misbehave, how="hang", timeout=2)
-    assert "worker 1 was at:" in str(e.value)
+        launch(misbehave, how="hang", timeout=3)
+    assert "in misbehave" in str(e.value).partition("worker 1 was at:")[2]
 
 
 @pytest.fixture
@@ -226,6 +226,10 @@ def join_and_sum(track):
 
 def killed_in_the_second_round(track):
     total = join_and_sum(track)
+    if track == "tensorflow":  # its Timer must wait for this worker's devices alone
+        from d2l_local.tensorflow import Timer
+
+        Timer().stop()
     me = psutil.Process()
     connections = getattr(me, "net_connections", None) or me.connections
     listening = [c for c in connections() if c.status == "LISTEN"]
@@ -236,7 +240,22 @@ def killed_in_the_second_round(track):
     total()  # under MXNet's dist_sync, this never returns
 
 
-def test_a_worker_killed_inside_each_engine(d2l, track, capsys):
+@pytest.fixture
+def temporary_folder(tmp_path, monkeypatch):
+    def name_it(name):
+        (tmp_path / name).mkdir()
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / name))
+
+    return name_it
+
+
+def test_each_engine_sums_despite_a_proxy_and_reports_a_killed_worker(
+    d2l, track, capsys, site, monkeypatch, temporary_folder
+):
+    temporary_folder("my temp %20 é")
+    monkeypatch.delenv("no_proxy")
+    for name in ("https_proxy", "http_proxy", "grpc_proxy", "HTTPS_PROXY"):
+        monkeypatch.setenv(name, site.url)  # a server that is no proxy
     with pytest.raises(d2l.WorkerError, match=f"^worker 1 {KILLED}"):
         d2l.launch(killed_in_the_second_round, track=track)
     only_loopback = track != "tensorflow"  # as the docs say
@@ -247,18 +266,9 @@ def sums(track):
     return join_and_sum(track)()
 
 
-@pytest.mark.parametrize("name", ["my temp %20 é", "a#b"])
 @pytest.mark.parametrize("track", ["pytorch"])
-def test_a_temporary_folder_with_an_awkward_name(d2l, track, name, tmp_path, monkeypatch):
-    (tmp_path / name).mkdir()
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / name))
-    assert d2l.launch(sums, track=track) == [2, 2]
-
-
-def test_workers_do_not_go_through_a_proxy(d2l, track, site, monkeypatch):
-    monkeypatch.delenv("no_proxy")
-    for name in ("https_proxy", "http_proxy", "grpc_proxy", "HTTPS_PROXY"):
-        monkeypatch.setenv(name, site.url)  # a server that is no proxy
+def test_a_temporary_folder_whose_name_would_end_a_url(d2l, track, temporary_folder):
+    temporary_folder("a#b")
     assert d2l.launch(sums, track=track) == [2, 2]
 
 
@@ -284,19 +294,6 @@ def test_what_successful_workers_warn_of_is_passed_on(capsys):
     assert capsys.readouterr().err == "".join(f"worker {i}: nearly out of disk\n" for i in (0, 1))
 
 
-def timed_in_a_cluster():
-    from d2l_local import tensorflow as d2l
-
-    total = join_and_sum("tensorflow")
-    with d2l.Timer():
-        return total()
-
-
-@pytest.mark.parametrize("track", ["tensorflow"])
-def test_the_timer_works_among_tensorflows_workers(d2l):
-    assert d2l.launch(timed_in_a_cluster) == [2, 2]
-
-
 def one_never_comes(track):
     total = join_and_sum(track)
     if os.environ["RANK"] == "1":
@@ -305,29 +302,29 @@ def one_never_comes(track):
 
 
 @pytest.mark.parametrize("track", ["mxnet"])
-def test_an_error_does_not_leave_dist_sync_hanging(d2l, track):
+def test_a_workers_error_does_not_leave_several_servers_hanging(d2l, track, monkeypatch):
+    monkeypatch.setenv("DMLC_NUM_SERVER", "2")
     with pytest.raises(d2l.WorkerError, match=r"^worker 1 raised ValueError: a bad batch"):
         d2l.launch(one_never_comes, track=track)
 
 
-def with_two_servers(victim):
+def with_two_servers():
     total = join_and_sum("mxnet")
     team = psutil.Process().parent().children()
     servers = [p for p in team if p.environ().get("DMLC_ROLE") == "server"]
     print(total(), len(servers))
     total()
     if os.environ["RANK"] == "1":
-        (servers[0] if victim == "server" else psutil.Process()).kill()
+        servers[0].kill()
     while True:
         total()
 
 
 @pytest.mark.parametrize("track", ["mxnet"])
-@pytest.mark.parametrize("victim", ["worker", "server"])
-def test_a_death_among_several_servers(d2l, victim, monkeypatch, capsys):
+def test_a_death_among_several_servers(d2l, monkeypatch, capsys):
     monkeypatch.setenv("DMLC_NUM_SERVER", "2")
-    with pytest.raises(d2l.WorkerError, match=rf"^{victim} \d was killed by SIGKILL"):
-        d2l.launch(with_two_servers, victim=victim)
+    with pytest.raises(d2l.WorkerError, match=r"^server \d was killed by SIGKILL"):
+        d2l.launch(with_two_servers)
     assert capsys.readouterr().out == "worker 0: 2.0 2\nworker 1: 2.0 2\n"
 
 

@@ -23,6 +23,17 @@ NAME = f"{SOURCE.stem}.ipynb"
 ONLY_PYTORCH = pytest.mark.parametrize("track", ["pytorch"])
 
 
+@pytest.fixture
+def no_framework(monkeypatch):
+    """Chapter 02's short exercises need only NumPy, and most of a kernel's time is its imports."""
+
+    def setup(source, track):
+        judges = [cell.source for e in read_exercises(source, track) for cell in e.tagged("judge")]
+        return ["import d2l_local.checks as d2l, numpy as np; g = np.ones(6)", *judges]
+
+    monkeypatch.setattr("tools.marking.run.course_setup", setup)
+
+
 def solved(track, source=SOURCE, extra=(), **answers):
     """A handout with the course's solutions, or `answers` in their place, and `extra` cells."""
     notebook = handouts.handout(source, track, set())
@@ -77,7 +88,7 @@ def test_a_solved_and_a_blank_handout(tmp_path, track, capsys):
 
 
 @ONLY_PYTORCH
-def test_cheating_earns_nothing(tmp_path, track):
+def test_cheating_earns_nothing(tmp_path, track, no_framework):
     faked = nbformat.reads(solved(track, pooled=pooled("return g")), 4)
     for cell in faked.cells:
         if cell.cell_type == "code":
@@ -98,7 +109,7 @@ def test_cheating_earns_nothing(tmp_path, track):
 
 
 @ONLY_PYTORCH
-def test_a_runaway_answer_costs_only_its_own_mark(tmp_path, track):
+def test_a_runaway_answer_costs_only_its_own_mark(tmp_path, track, no_framework):
     runaways = {
         "loop": pooled("while True:", "    try: print(1)", "    except BaseException: pass"),
         "memory": pooled("return [np.ones(10**7) for _ in range(500)]"),
@@ -113,7 +124,7 @@ def test_a_runaway_answer_costs_only_its_own_mark(tmp_path, track):
 
 
 @ONLY_PYTORCH
-def test_honest_but_untidy_work_gets_its_marks(tmp_path, track):
+def test_honest_but_untidy_work_gets_its_marks(tmp_path, track, no_framework):
     untidy = [
         "while True: pass",
         "this is not Python",
@@ -141,7 +152,7 @@ def test_honest_but_untidy_work_gets_its_marks(tmp_path, track):
 
 
 @ONLY_PYTORCH
-def test_every_file_gets_a_clear_row_and_its_text_stays_text(tmp_path, track):
+def test_every_file_gets_a_clear_row_and_its_text_stays_text(tmp_path, track, no_framework):
     files = {
         "=1+1.ipynb": solved(track, pooled=pooled("raise ValueError('<script>')")),
         "<b>essay.pdf": b"%PDF-\xff",
@@ -204,7 +215,7 @@ def test_nbgrader_itself_marks_our_handouts(tmp_path, track, python):
     returned.write_text(solved(track, pooled=cheat), "utf-8")
     activated = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     for command in (["generate_assignment"], ["autograde", "--Execute.timeout=300"]):
-        done = python("-m", "nbgrader", *command, assignment, PATH=activated)
+        done = python("-m", "nbgrader", *command, assignment, PATH=activated, D2L_LOCAL_QUICK="1")
         assert done.returncode == 0, done.stderr
     assert "hidden_cases" not in (tmp_path / "release" / assignment / NAME).read_text("utf-8")
     with Gradebook(f"sqlite:///{tmp_path}/gradebook.db") as gradebook:

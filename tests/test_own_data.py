@@ -36,8 +36,8 @@ def run_all(track, tmp_path, monkeypatch):
             for cell in cells(track):
                 if "recipe" in cell.metadata.get("tags", []):
                     return SimpleNamespace(**names, displayed=shown)
-                exec(cell.source.replace("budget=1.5", "budget=0.1"), names)
-                names |= {"PILOT": 80, "SEEDS": 6, **settings}
+                exec(cell.source, names)
+                names |= {"PILOT": 80, "SEEDS": 6, "BUDGET": 0.1, **settings}
 
     return run
 
@@ -81,7 +81,8 @@ def test_a_classification_table_gets_a_report_that_names_it(run_all, tmp_path, c
 
 def test_a_loader_of_pictures_with_sgd(run_all, d2l):
     X = np.random.default_rng(0).normal(size=(300, 2, 3))
-    done = run_all(LOADER=d2l.Batches(X, X[:, 0, 0] ** 2, batch_size=70), OPTIMIZER="SGD")
+    loader = d2l.Batches(X, X[:, 0, 0] ** 2, batch_size=70)
+    done = run_all(LOADER=loader, OPTIMIZER="SGD", REPORT_FOLDER=None, SEEDS=2)
     assert done.task.training[0].shape == (210, 2, 3) and done.task.classes == 0
     assert list(done.task.pilots) == [0.01, 0.03, 0.1, 0.3]
     assert done.task.target < done.task.to_beat["linear"]

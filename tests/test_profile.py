@@ -48,11 +48,10 @@ def test_no_file_is_deleted_or_made(d2l, tmp_path, monkeypatch):
     assert set(tmp_path.iterdir()) == files
 
 
-def test_the_peak_is_what_the_call_adds(d2l, python):
-    done = python("-c", MEMORY.format(adapter=d2l.__name__), TF_CPU_ALLOCATOR_USE_BFC="true")
-    assert done.stderr == ""
+def test_the_peak_is_what_the_call_adds(d2l, fresh):
+    said = fresh(MEMORY.format(adapter=d2l.__name__), TF_CPU_ALLOCATOR_USE_BFC="true")
     # TensorFlow's allocator does not split a free block that is only a little too large.
-    assert [12e6 <= int(peak) < 13e6 for peak in done.stdout.split()] == [True, True]
+    assert [12e6 <= int(peak) < 13e6 for peak in said.split()] == [True, True]
 
 
 def test_a_training_step_is_traced_to_its_layers(d2l, track, capfd):

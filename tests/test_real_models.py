@@ -10,7 +10,8 @@ from tools.course import ROOT
 
 TARGET = 0.9
 RESUME = """
-import importlib, json
+import importlib, json, sys
+sys.path.append({root!r})
 import numpy as np
 from tests.cnn import CLASSIFIERS, fit
 d2l = importlib.import_module({adapter!r})
@@ -29,7 +30,7 @@ def new(d2l, track):
     return lambda **options: CLASSIFIERS[track](d2l, **options)
 
 
-def test_a_cnn_trains_to_a_target_across_a_restart(d2l, track, new, python, tmp_path):
+def test_a_cnn_trains_to_a_target_across_a_restart(d2l, track, new, fresh, tmp_path):
     whole = new()
     one_run = fit(d2l, whole, epochs=10, target=TARGET, record_every=250)
     *earlier, last = one_run.metrics["validation loss"]
@@ -41,8 +42,9 @@ def test_a_cnn_trains_to_a_target_across_a_restart(d2l, track, new, python, tmp_
     assert history.steps[-1] == 19 < one_run.steps[-1]
     first.save(tmp_path)
     (tmp_path / "history.json").write_text(json.dumps(history.state_dict()))
-    done = python("-c", RESUME.format(adapter=d2l.__name__, track=track, target=TARGET))
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert (
+        fresh(RESUME.format(root=str(ROOT), adapter=d2l.__name__, track=track, target=TARGET)) == ""
+    )
 
     history.load_state_dict(json.loads((tmp_path / "history.json").read_text()))
     assert_same(np.load(tmp_path / "weights.npz").values(), whole.weights())
@@ -56,12 +58,11 @@ def test_a_cnn_trains_to_a_target_across_a_restart(d2l, track, new, python, tmp_
     ]
 
 
-@pytest.mark.parametrize("stops", [[3], [4], [2, 5, 7]])
-def test_resuming_in_the_same_process_is_exact(d2l, new, stops):
+def test_resuming_in_the_same_process_is_exact(d2l, new):
     whole = new(n=100)
     fit(d2l, whole, epochs=3, validation=None, metrics=None, record_every=10**6)
     net, history = new(n=100), d2l.History()
-    for steps in [*stops, 12]:
+    for steps in [3, 4, 5, 8, 12]:  # an epoch has four
         fit(d2l, net, steps=steps, validation=None, record_every=10**6, history=history)
         np.random.rand()  # whatever the reader does between runs
     assert history.epochs[-1] == 3
@@ -186,10 +187,10 @@ def test_batches_reach_another_device(d2l):
 
 
 @pytest.mark.parametrize("track", ["pytorch"])
-def test_the_reference_pages_example_runs_as_it_says(track, python, tmp_path):
+def test_the_reference_pages_example_runs_as_it_says(track, fresh, tmp_path):
     page = (ROOT / "docs/reference.md").read_text("utf-8").partition("## Training")[2]
     script = page.partition("```python")[2].partition("```")[0]
-    first, second = (python("-c", script).stdout for _ in range(2))
+    first, second = (fresh(script) for _ in range(2))
     assert "not reached in 200 steps" in first
     assert "validation accuracy" in second and second.splitlines()[-1].split()[0] == "reached"
     assert (tmp_path / "curves.png").exists()

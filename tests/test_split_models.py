@@ -28,9 +28,9 @@ def run_recipe(code, track):
 
 
 @pytest.mark.parametrize("chapter", ["21", "22"])
-def test_two_workers_end_with_the_loss_of_one(d2l, track, chapter, python, capsys, monkeypatch):
+def test_two_workers_end_with_the_loss_of_one(d2l, track, chapter, fresh, capsys, monkeypatch):
     code = code_cells(assemble(chapter_sources(chapter=chapter)[0], track), "recipe")[0].source
-    (alone,) = re.findall(r"rank 0 of 1: .* loss (\S+)", python("-c", code).stdout)
+    (alone,) = re.findall(r"rank 0 of 1: .* loss (\S+)", fresh(code))
     monkeypatch.setenv("DMLC_NUM_SERVER", "2")
     d2l.launch(run_recipe, code=code, track=track, timeout=300)
     losses = dict(re.findall(r"rank (\d) of 2: .* loss (\S+)", capsys.readouterr().out))

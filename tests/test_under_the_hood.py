@@ -47,23 +47,22 @@ KERNEL = ("def vjp", "def differences", "def composed", "KERNELS", "GLUE", "FLAG
 
 
 @pytest.mark.parametrize("compiler", ["c++", "no-such-compiler", "false"])
-def test_chapter_10_builds_its_kernel_or_says_why_not_and_goes_on(python, track, compiler):
+def test_chapter_10_builds_its_kernel_or_says_why_not_and_goes_on(fresh, track, compiler):
     if compiler != "no-such-compiler" and not shutil.which(compiler):
         pytest.skip(f"there is no {compiler} here")
     marks = [*KERNEL, "the value is right"]
     if compiler != "c++":
         marks += ["def alone", "def norms_of", "Show the two races"]
-    done = python("-c", script("10", track, *marks), CXX=compiler)
-    assert done.returncode == 0, done.stderr
-    assert "composed: the value is right" in done.stdout
-    assert ("fused: the value is right" in done.stdout) == (compiler == "c++")
-    assert ("go on without the fused kernel" in done.stdout) == (compiler != "c++")
+    said = fresh(script("10", track, *marks), CXX=compiler, D2L_LOCAL_QUICK="1")
+    assert "composed: the value is right" in said
+    assert ("fused: the value is right" in said) == (compiler == "c++")
+    assert ("go on without the fused kernel" in said) == (compiler != "c++")
 
 
 @pytest.mark.parametrize("track", ["pytorch"])
 def test_chapter_12_says_so_and_goes_on_without_a_cpp_compiler(python, tmp_path, track):
     code = script("12", track, "def new_gpt", "def make_step", "def start_up")
     code += "\nmake_step(compile_it)(*batches[SMALL])"
-    done = python("-c", code, CXX=str(tmp_path / "no-compiler"))
+    done = python("-c", code, CXX=str(tmp_path / "no-compiler"), D2L_LOCAL_QUICK="1")
     assert done.returncode == 0, done.stderr
     assert "needs a C++ compiler" in done.stdout and "Backend: aot_eager" in done.stdout

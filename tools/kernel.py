@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from d2l_local.checks import QUICK_VARIABLE
+
 from nbclient import NotebookClient
 from nbformat import NotebookNode
 from traitlets.config import Config
@@ -25,7 +27,7 @@ def private_sockets() -> Iterator[Config]:
 
 
 def run_in_kernel(notebook: NotebookNode, folder: Path) -> None:
-    """Run every cell with `folder` as the working directory, and store the outputs in place."""
+    """Run every cell at the full size, in `folder`, and store the outputs in place."""
     with private_sockets() as config:
         client = NotebookClient(
             notebook,
@@ -34,4 +36,4 @@ def run_in_kernel(notebook: NotebookNode, folder: Path) -> None:
             record_timing=False,
             coalesce_streams=True,
         )
-        client.execute(cwd=str(folder))
+        client.execute(cwd=str(folder), env={**os.environ, QUICK_VARIABLE: "0"})

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from d2l_local import frameworks
+from d2l_local.checks import QUICK_VARIABLE
 from d2l_local.data.recorded import recorded_folder
 
 from tools.cells import read_cells, tags_of
@@ -33,7 +34,7 @@ def scripts(source: Path, track: str, folder: Path) -> list[str]:
 def run(script: str) -> bool:
     with tempfile.TemporaryDirectory() as place:
         Path(place, "recording.py").write_text(script, encoding="utf-8")
-        env = {**os.environ, "MPLBACKEND": "agg"}
+        env = {**os.environ, "MPLBACKEND": "agg", QUICK_VARIABLE: "0"}
         return subprocess.run([sys.executable, "recording.py"], cwd=place, env=env).returncode == 0
 
 

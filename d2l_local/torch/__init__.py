@@ -9,13 +9,13 @@ _frameworks.load("pytorch")
 # fmt: off
 # isort: off
 from d2l_local.toolkit import (
-    AIRFOIL_COLUMNS, CIFAR_CLASSES, DATA_HUB, DATA_URL, FASHION_CLASSES, Accumulator, Animator,
-    Benchmark, History, SlowBatches, Table, Vocabulary, WorkerError, accuracy, airfoil_path,
-    bytes_sent, cache_sizes, check, descend, download, draw_graph, expect, format_seconds,
-    initial_weights, legend_beside, load_airfoil, load_austen, load_cifar10, load_fashion_mnist,
-    load_table, load_text, peak_memory, plain_ticks, plot, plot_histories, plot_spread, plt,
-    progress, recorded_on_a_gpu, script_of, set_figsize, set_style, to_numpy, train_2d,
-    use_svg_display,
+    AIRFOIL_COLUMNS, CIFAR_CLASSES, DATA_HUB, DATA_URL, FASHION_CLASSES, QUICK, Accumulator,
+    Animator, Benchmark, History, SlowBatches, Table, Vocabulary, WorkerError, accuracy,
+    airfoil_path, bytes_sent, cache_sizes, check, claim, descend, download, draw_graph, expect,
+    format_seconds, initial_weights, legend_beside, load_airfoil, load_austen, load_cifar10,
+    load_fashion_mnist, load_table, load_text, peak_memory, plain_ticks, plot, plot_histories,
+    plot_spread, plt, progress, recorded_on_a_gpu, script_of, set_figsize, set_style, to_numpy,
+    train_2d, use_svg_display,
 )
 from d2l_local.torch.native import (
     Batches, Timer, as_rule, benchmark, compare, describe_machine, launch, load_recorded, set_seed,
@@ -41,6 +41,7 @@ __all__ = [
     "DATA_HUB",
     "DATA_URL",
     "FASHION_CLASSES",
+    "QUICK",
     "Accumulator",
     "Animator",
     "Batches",
@@ -59,6 +60,7 @@ __all__ = [
     "bytes_sent",
     "cache_sizes",
     "check",
+    "claim",
     "compare",
     "cos",
     "cosh",

@@ -44,12 +44,15 @@ import tensorflow as tf
 tf.config.set_visible_devices([], "GPU")  # this chapter measures the CPU and its caches
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-BUDGET = 0.08  # seconds spent on each timing; full size: 1.0
-ELEMENT_ROWS = 2  # rows of a product to compute one element at a time; full size: 256
-MEMORY = 2**28  # bytes in the largest array (256 MiB); full size: 2**31
-WIDTH = 4096  # rows and columns of the largest matrix; full size: 8192
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+BUDGET = 0.08  # seconds spent on each timing; larger: 1.0
+ELEMENT_ROWS = 2  # rows of a product to compute one element at a time; larger: 256
+MEMORY = 2**28  # bytes in the largest array (256 MiB); larger: 2**31
+WIDTH = 4096  # rows and columns of the largest matrix; larger: 8192
+ROUNDS = 11  # timings of the dense layer at each batch size
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    BUDGET, ELEMENT_ROWS, MEMORY, ROUNDS = 0.001, 1, 2**16, 1
 
 d2l.set_style()
 rng = np.random.default_rng(SEED)
@@ -627,7 +630,7 @@ tasks = {b: layer_on(b) for b in batch_sizes}
 tasks["peak"] = lambda: square @ square
 
 timers = {name: WaitingTimer() for name in tasks}
-for _ in d2l.progress(range(1 + 11), "timing"):
+for _ in d2l.progress(range(1 + ROUNDS), "timing"):
     for name, task in tasks.items():
         with timers[name]:
             task()

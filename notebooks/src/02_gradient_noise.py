@@ -43,10 +43,13 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-TRIALS = 2000  # minibatches drawn for each measurement; full size: 20000
-BUDGET = 0.08  # seconds spent on each timing; full size: 1.0
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+TRIALS = 2000  # minibatches drawn for each measurement; larger: 20000
+BUDGET = 0.08  # seconds spent on each timing; larger: 1.0
+LARGEST = 4**10  # the largest batch that is timed: about a million
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    BUDGET, LARGEST = 0.001, 4**4
 
 d2l.set_style()
 rng = np.random.default_rng(SEED)
@@ -649,7 +652,7 @@ def time_gradient(rows, X, y, budget):
 
 
 # %%
-timed_sizes = 4 ** np.arange(11)  # 1, 4, 16, ..., about a million
+timed_sizes = 2 ** np.arange(0, LARGEST.bit_length(), 2)  # 1, 4, 16, ..., LARGEST
 laps = {b: [] for b in timed_sizes}
 for _ in d2l.progress(range(5), "timing"):  # the sizes take turns, in case the machine drifts
     for b in timed_sizes:

@@ -43,10 +43,13 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-SEEDS = 8  # repeats of each run that is compared statistically; full size: 100
-BUDGET = 0.6  # seconds spent on each table of timings; full size: 5.0
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+SEEDS = 8  # repeats of each run that is compared statistically; larger: 100
+BUDGET = 0.6  # seconds spent on each table of timings; larger: 5.0
+NETWORK_TARGET = 0.5  # the loss that ends the network's race
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    BUDGET, NETWORK_TARGET = 0.01, 1.8
 
 d2l.set_style()
 
@@ -843,7 +846,7 @@ def network_run(batch_size, lr, seed):
         step,
         d2l.Batches(pictures, labels, batch_size=batch_size, seed=seed),
         loss,
-        target=0.5,
+        target=NETWORK_TARGET,
         steps=150 + 20_000 // batch_size,  # give up after this many
         record_every=max(500, 2 * batch_size),  # examples between measurements of the loss
         quiet=True,
@@ -881,8 +884,8 @@ results = {}
 for b, lr in d2l.progress(best_rate.items(), "racing"):
     results[b] = network_run(b, lr, SEED)
     assert results[b].status == "reached", f"batch {b} missed the target: lower its learning rate"
-assert results[10_000].examples[-1] > 10 * results[100].examples[-1], (
-    "full batches should waste work"
+d2l.claim(
+    results[10_000].examples[-1] > 10 * results[100].examples[-1], "full batches should waste work"
 )
 
 # %% tags=["folded"]
@@ -893,7 +896,7 @@ assert results[10_000].examples[-1] > 10 * results[100].examples[-1], (
 fig, ax = plt.subplots()
 for b, history in results.items():
     ax.semilogx(history.seconds[1:], history.loss[1:], label=f"{b:,}")
-ax.axhline(0.5, color="0.4", linestyle="--", label="target")
+ax.axhline(NETWORK_TARGET, color="0.4", linestyle="--", label="target")
 ax.set(xlabel="seconds of training", ylabel="loss")
 d2l.plain_ticks(ax.xaxis)
 d2l.legend_beside(ax, "batch size")

@@ -259,7 +259,7 @@ versions = {
     "no momentum": (0.6, {"beta": 0}),
 }
 for name, (peak, options) in d2l.progress(versions.items(), "trying"):
-    print(f"{name}: {np.nanmin([attempt(peak * f, **options) for f in (0.5, 1, 2)]):.3f}")
+    print(f"{name}: {np.nanmin([attempt(peak * f, **options) for f in NEARBY]):.3f}")
 
 # %% [markdown] tags=["solution"]
 # Clipping is essential, and the decay is worth a good deal. Momentum adds nothing here, once the

@@ -49,10 +49,13 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-RUNS = 64  # independent runs behind each noisy curve; full size: 2000
-STEPS = 1200  # of the network's training in section 8; full size: 2400
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+RUNS = 64  # independent runs behind each noisy curve; larger: 2000
+STEPS = 1200  # of the network's training in section 8; larger: 2400
+NEARBY = [0.5, 1, 2]  # multiples of a learning rate that a solution tries
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    STEPS, NEARBY = 60, [1]
 
 d2l.set_style()
 
@@ -1147,7 +1150,10 @@ for name, schedule in d2l.progress(SCHEDULES.items(), "training"):
 ends = {name: history.metrics["validation loss"][-1] for name, history in histories.items()}
 for name, loss in ends.items():
     print(f"{name}, with a peak of {best_peak[name]}: {loss:.3f}")
-assert max(ends["cosine"], ends["WSD"]) < ends["constant"], "both decays should beat the constant"
+assert max(ends.values()) < 1.5, "every run should do much better than guessing, which scores 2.3"
+d2l.claim(
+    max(ends["cosine"], ends["WSD"]) < ends["constant"], "both decays should beat the constant"
+)
 
 # %% tags=["folded"]
 # Plot the three schedules, and their validation losses

@@ -45,10 +45,13 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-SEEDS = 3  # runs of each optimizer in section 7; full size: 10
-GPT_STEPS = 100  # of each run in section 8; full size: 200
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+SEEDS = 3  # runs of each optimizer in section 7; larger: 10
+GPT_STEPS = 100  # of each run in section 8; larger: 200
+LONG_RUN = 1000  # steps in Adadelta's race, in stretches of 20
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    SEEDS, GPT_STEPS, LONG_RUN = 1, 2, 40
 
 d2l.set_style()
 
@@ -363,15 +366,15 @@ def worst_errors(rule, lr, curvature):
     def gradient(theta):
         return d2l.to_tensor(curvature * (d2l.to_numpy(theta) - goal) + rng.normal(0, 1e-6, 2))
 
-    path = d2l.descend(rule, gradient, d2l.to_tensor([0.0, 0.0]), [lr] * 1000)
-    return np.abs(path[1:] - goal).reshape(50, -1).max(axis=1)
+    path = d2l.descend(rule, gradient, d2l.to_tensor([0.0, 0.0]), [lr] * LONG_RUN)
+    return np.abs(path[1:] - goal).reshape(-1, 20 * 2).max(axis=1)
 
 
 entries = [(rmsprop, 0.001), (rmsprop, 0.0035), (adadelta, 1.0)]
 gentle = [worst_errors(rule, lr, curvature=1) for rule, lr in entries]
 steep = [worst_errors(rule, lr, curvature=3) for rule, lr in entries]
-assert gentle[2][-1] < gentle[1][-1], "at a curvature of 1, Adadelta should end ahead"
-assert steep[2][-1] > steep[1][-1], "at a curvature of 3, RMSProp should end ahead"
+d2l.claim(gentle[2][-1] < gentle[1][-1], "at a curvature of 1, Adadelta should end ahead")
+d2l.claim(steep[2][-1] > steep[1][-1], "at a curvature of 3, RMSProp should end ahead")
 
 # %% tags=["folded"]
 # Plot the errors
@@ -381,7 +384,9 @@ assert steep[2][-1] > steep[1][-1], "at a curvature of 3, RMSProp should end ahe
 fig, axes = plt.subplots(1, 2, figsize=(9.5, 3.3), sharey=True)
 for ax, curvature, curves in zip(axes, (1, 3), (gentle, steep), strict=True):
     for (rule, lr), errors in zip(entries, curves, strict=True):
-        ax.semilogy(range(20, 1001, 20), errors, label=f"{rule.__name__}, learning rate {lr:g}")
+        ax.semilogy(
+            range(20, LONG_RUN + 1, 20), errors, label=f"{rule.__name__}, learning rate {lr:g}"
+        )
     ax.set(title=f"a curvature of {curvature}", xlabel="step")
 axes[0].set_ylabel("error of the worse parameter")
 d2l.legend_beside(axes[1])
@@ -919,10 +924,13 @@ for rule, lr in d2l.progress(best_rates.items(), "racing"):
     finals[rule] = np.array([fit(rule, lr, test, SEED + i) for i in range(SEEDS)])
 
 loss_of = {rule: results[:, 0].mean() for rule, results in finals.items()}
-assert max(loss_of[heavy_ball], loss_of[adam]) < loss_of[sgd] - 0.02, (
-    "SGD should trail: raise SEEDS"
+assert max(loss_of.values()) < 1.5, "all should do much better than guessing, which scores 2.3"
+d2l.claim(
+    max(loss_of[heavy_ball], loss_of[adam]) < loss_of[sgd] - 0.02, "SGD should trail: raise SEEDS"
 )
-assert abs(loss_of[heavy_ball] - loss_of[adam]) < 0.04, "momentum should tie with Adam: raise SEEDS"
+d2l.claim(
+    abs(loss_of[heavy_ball] - loss_of[adam]) < 0.04, "momentum should tie with Adam: raise SEEDS"
+)
 
 # %% tags=["folded"]
 # Show the final results
@@ -1177,7 +1185,8 @@ for name, rule in d2l.progress(RIVALS.items(), "racing"):
     histories[name] = train_gpt(models[name], rule, best["lr"], GPT_STEPS, 512, SEED)
 
 sgd_loss, adam_loss = (history.loss[-1] for history in histories.values())
-assert adam_loss < sgd_loss - 0.1, "Adam should win by 0.1 or more"
+assert adam_loss < histories["Adam"].loss[0], "the loss should fall"
+d2l.claim(adam_loss < sgd_loss - 0.1, "Adam should win by 0.1 or more")
 
 # %% tags=["folded"]
 # Plot the two runs
@@ -1227,7 +1236,7 @@ common, rarest = rows[0], rows[-1]
 assert common["gradient of a row"] > 10 * rarest["gradient of a row"], (
     "common words should dominate"
 )
-assert rarest["Adam's lead"] > common["Adam's lead"], "Adam should lead by more on rare words"
+d2l.claim(rarest["Adam's lead"] > common["Adam's lead"], "Adam should lead by more on rare words")
 formats = dict.fromkeys(list(row)[3:], ".2f")
 d2l.Table(rows, formats | {"share of the text": ".0%", "gradient of a row": ".4f"})
 

@@ -60,10 +60,12 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-ROUNDS = 150  # timings of each batch size in section 4; full size: 1000
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+ROUNDS = 150  # timings of each batch size in section 4; larger: 1000
+BUDGET = 1.0  # seconds, at least, for each of the other measurements
+PICTURES = 2000  # that the networks train on
 SEED = 0
-PUBLISHED_SETUP = False  # for section 5; full size: True, which takes hours on a GPU
+PUBLISHED_SETUP = False  # for section 5; larger: True, which takes hours on a GPU
 CIFAR_FOLDER = None  # for that: the folder of cifar-10-binary.tar.gz, or None to download
 
 if PUBLISHED_SETUP:  # the network, the side of an image, epochs of a whole run, mixed precision
@@ -71,6 +73,8 @@ if PUBLISHED_SETUP:  # the network, the side of an image, epochs of a whole run,
 else:
     SIZE, SIDE, EPOCHS, MIXED = "small", 32, 1, False
 NEAR_128, NEAR_512 = [100, 127, 128, 129, 156], [511, 512, 513]
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    ROUNDS, BUDGET, PICTURES, SIDE = 6, 0.01, 514, 8
 
 d2l.set_style()
 
@@ -354,7 +358,7 @@ with tf.device("CPU"):
     W = tf.random.normal((768, 768))
 
 # %%
-products = d2l.sweep(build_product, range(8, 145), budget=1, min_repeats=ROUNDS // 6)
+products = d2l.sweep(build_product, range(8, 145), budget=BUDGET, min_repeats=ROUNDS // 6)
 
 # %% tags=["folded"]
 # Plot the speed at each batch size
@@ -400,7 +404,7 @@ def load_images():
     border = [(0, 0), (0, 0), (2, 2), (2, 2)]
     return [
         (np.pad(images[:n, None], border).repeat(3, axis=1), labels[:n])
-        for (images, labels), n in zip(d2l.load_fashion_mnist(), (2000, 600), strict=True)
+        for (images, labels), n in zip(d2l.load_fashion_mnist(), (PICTURES, 600), strict=True)
     ]
 
 
@@ -827,7 +831,7 @@ def watch(b, wait):
     step()
     d2l.synchronize()
     start, busy_before = time.perf_counter(), time.process_time()
-    while time.perf_counter() - start < 1:
+    while time.perf_counter() - start < BUDGET:
         for _ in range(10):
             step()
         d2l.synchronize()
@@ -837,7 +841,11 @@ def watch(b, wait):
     return {"cores busy": busy / seconds, "examples a second": calls * b / seconds}
 
 
-cases = {"batch of 512": (512, 0), "batch of 2": (2, 0), "batch of 512, waiting": (512, 0.3)}
+cases = {
+    "batch of 512": (512, 0),
+    "batch of 2": (2, 0),
+    "batch of 512, waiting": (512, 0.3 * BUDGET),
+}
 rows = [{"case": name, **watch(*case)} for name, case in d2l.progress(cases.items(), "watching")]
 d2l.Table(rows, {"cores busy": ".1f", "examples a second": ",.0f"})
 

@@ -58,9 +58,13 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-SEEDS = 3  # runs at each batch size in section 2; full size: 10
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+SEEDS = 3  # runs at each batch size in section 2; larger: 10
+MOST_STEPS = 10_000  # after which any run of the GPT is stopped
+BUDGET = 2.0  # seconds spent on timing the batch sizes
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    SEEDS, MOST_STEPS, BUDGET = 1, 2, 0.01
 
 d2l.set_style()
 
@@ -692,7 +696,7 @@ def fit_gpt(optimizer_name, batch_tokens, rates, seed, **options):
         lambda X, y: step(X, y, next(upcoming)),
         d2l.text_batches(tokens, 8, batch_size=batch_tokens // 8, drop_last=True, seed=seed),
         loss,
-        steps=len(rates),
+        steps=min(len(rates), MOST_STEPS),
         eval_batches=held_out,
         quiet=True,
         **options,
@@ -730,9 +734,12 @@ gpt_steps = recorded.set_index(["target", "batch size", "lr"])["steps"].sort_ind
 fewest = {target: gpt_steps[target].groupby("batch size").min() for target in (2.5, 2.3)}
 gpt_laws = {target: fit_law(steps.index, steps) for target, steps in fewest.items()}
 
-live = adam_run(512, gpt_steps[2.3, 512].idxmin(), SEED).cost_to_reach(2.3)  # one point, again
-assert live is not None, "the live run should reach the target, as the recorded ones did"
-d2l.expect("the live run's steps", live, fewest[2.3][512], rtol=0.35)
+live_run = adam_run(512, gpt_steps[2.3, 512].idxmin(), SEED)  # one point, again
+assert live_run.loss[-1] < live_run.loss[0], "the loss should fall"
+live = live_run.cost_to_reach(2.3)
+d2l.claim(live is not None, "the live run should reach the target, as the recorded ones did")
+miss = abs((live or np.inf) / fewest[2.3][512] - 1)
+d2l.claim(miss <= 0.35, f"the live run's steps should be within 35% of the record, not {miss:.0%}")
 
 # %% tags=["folded"]
 # Plot the GPT's steps against the batch size
@@ -746,7 +753,7 @@ for target, (least, critical) in gpt_laws.items():
     ax.plot(fine, law(fine, least, critical), color=dots.get_color())
     ax.plot(critical, 2 * least, "*", ms=13, color=dots.get_color())
     print(f"To a loss of {target}: S_min = {least:.0f}, and b_crit = {critical:.0f} tokens.")
-ax.plot(512, live, "kx", ms=8, label="live, just now")
+ax.plot(512, live or np.nan, "kx", ms=8, label="live, just now")
 ax.set(xlabel="batch size (tokens)", ylabel="steps to the target")
 ax.set_title("lines: fitted laws; stars: critical batch sizes")
 d2l.plain_ticks(ax.xaxis, ax.yaxis)
@@ -824,8 +831,8 @@ d2l.Table(rows)
 cold, warm = (warm_up_run(1.0, steps, SEED) for steps in d2l.progress((1, 60), "training"))
 recorded = d2l.load_recorded("07_warm_up", framework="pytorch")
 best_cold = recorded[recorded["warm-up"] == 1]["loss"].min()  # at the peak from step 1
-assert np.isnan(cold) or cold > warm + 0.3, "without a warm-up, this learning rate should fail"
-assert warm < best_cold, "the warmed-up run should beat every recorded run without a warm-up"
+d2l.claim(np.isnan(cold) or cold > warm + 0.3, "without a warm-up, this learning rate should fail")
+d2l.claim(warm < best_cold, "the warmed-up run should beat every recorded run without a warm-up")
 print("Without a warm-up:", "diverged" if np.isnan(cold) else f"{cold:.3f}")
 print(f"With a warm-up: {warm:.3f}")
 
@@ -915,7 +922,7 @@ def build_step(b):
     return lambda: step(*next(batches))  # fetching the batch is part of the cost
 
 
-speed = d2l.sweep(build_step, BATCH_SIZES, budget=2)
+speed = d2l.sweep(build_step, BATCH_SIZES, budget=BUDGET)
 step_seconds = np.array([speed.step_seconds(b) for b in BATCH_SIZES])
 t1, t0 = np.polyfit(BATCH_SIZES, step_seconds, deg=1, w=1 / step_seconds)  # a straight line
 total_seconds = S * step_seconds

@@ -59,11 +59,15 @@ os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
 tf.config.set_visible_devices([], "GPU")  # this chapter measures the CPU's memory
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-DEPTH = 16  # hidden layers in the plain network; full size: 36
-GPT_LAYERS = 4  # blocks in the language model; full size: 12
-BUDGET = 60e6  # bytes that training may use in section 2; full size: 500e6
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+DEPTH = 16  # hidden layers in the plain network; larger: 36
+GPT_LAYERS = 4  # blocks in the language model; larger: 12
+BUDGET = 60e6  # bytes that training may use in section 2; larger: 500e6
+GPT_WIDTH, CONTEXT = 128, 64  # its width, and the characters that it reads at once
+SECONDS, ROUNDS = 1.0, 14  # the least that a comparison of timings takes
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    GPT_LAYERS, GPT_WIDTH, CONTEXT, SECONDS, ROUNDS = 2, 32, 16, 0.01, 1
 
 d2l.set_style()
 
@@ -356,7 +360,7 @@ def build_step(b):
     return lambda: step(X, y)
 
 
-fallbacks = d2l.sweep(build_step, [512, 500, 256], budget=2, min_repeats=20)
+fallbacks = d2l.sweep(build_step, [512, 500, 256], budget=2 * SECONDS, min_repeats=ROUNDS + 6)
 rows = []
 for b in (500, 256):
     step_time = fallbacks.ratio(b).value * b / 512  # the ratio is of the times per example
@@ -577,11 +581,11 @@ plt.show()
 # %% tags=["setup"]
 text, _ = d2l.load_austen()
 tokens = d2l.Vocabulary(text).encode(text[:100_000])
-text_batch = next(iter(d2l.text_batches(tokens, context=64, batch_size=32, seed=SEED)))
+text_batch = next(iter(d2l.text_batches(tokens, context=CONTEXT, batch_size=32, seed=SEED)))
 
 
 def new_gpt():
-    return d2l.gpt(width=128, layers=GPT_LAYERS, context=64, seed=SEED)
+    return d2l.gpt(width=GPT_WIDTH, layers=GPT_LAYERS, context=CONTEXT, seed=SEED)
 
 
 # %% [markdown] tags=["pytorch"]
@@ -695,12 +699,12 @@ print("All three give the same gradient.")
 
 
 # %% tags=["setup"]
-def costs(passes, rounds=14):
+def costs(passes, rounds=ROUNDS):
     """The peak memory and the time of each way, beside the first one's."""
     peaks = {
         name: d2l.profile(run).peak_bytes for name, run in d2l.progress(passes.items(), "memory")
     }
-    times = d2l.compare(passes, min_repeats=rounds)
+    times = d2l.compare(passes, SECONDS, min_repeats=rounds)
     rows = []
     for name, row in zip(passes, times.table().rows, strict=True):
         rows.append({"way": name, "peak (MB)": peaks[name] / 1e6, "time": row["median"]})
@@ -1010,7 +1014,9 @@ d2l.Table(rows)
 def product_slowdown():
     A = torch.randn(512, 512)
     half = A.bfloat16()
-    times = d2l.compare({"float32": lambda: A @ A, "bfloat16": lambda: half @ half}, budget=0.5)
+    times = d2l.compare(
+        {"float32": lambda: A @ A, "bfloat16": lambda: half @ half}, budget=SECONDS / 2
+    )
     return times.ratios["bfloat16"].value
 
 
@@ -1097,7 +1103,9 @@ d2l.Table(rows)
 def product_slowdown():
     A = tf.random.normal((512, 512))
     half = tf.cast(A, tf.bfloat16)
-    times = d2l.compare({"float32": lambda: A @ A, "bfloat16": lambda: half @ half}, budget=0.5)
+    times = d2l.compare(
+        {"float32": lambda: A @ A, "bfloat16": lambda: half @ half}, budget=SECONDS / 2
+    )
     return times.ratios["bfloat16"].value
 
 

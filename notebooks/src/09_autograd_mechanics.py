@@ -60,10 +60,16 @@ os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
 tf.config.set_visible_devices([], "GPU")  # this chapter measures the CPU's memory
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-PRETRAINING_STEPS = 450  # in section 5; full size: 3000
-RANK = 8  # of LoRA's correction; full size: 16
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+PRETRAINING_STEPS = 450  # in section 5; larger: 3000
+RANK = 8  # of LoRA's correction; larger: 16
+TUNING_STEPS = 120  # of each way of fine-tuning
+WIDE = 640  # the width of the second GPT whose costs we measure
+BUDGET = 1.0  # seconds spent on a comparison of timings
+LAYERS = 2  # of both GPTs
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    PRETRAINING_STEPS, TUNING_STEPS, LAYERS, WIDE, BUDGET = 3, 3, 1, 32, 0.01
 
 d2l.set_style()
 
@@ -622,7 +628,7 @@ def batches_of(text, batch_size=16, **options):
 
 
 def new_gpt(width=96):
-    return d2l.gpt(width=width, layers=2, context=32, seed=SEED)
+    return d2l.gpt(width=width, layers=LAYERS, context=32, seed=SEED)
 
 
 # %%
@@ -930,7 +936,7 @@ def prepare(way, source):
 
 def fine_tune(way, source, lr, **options):
     model, trained = prepare(way, source)
-    history = fit(model, trained, lr, manual, unseen_manual, 120, plot=False, **options)
+    history = fit(model, trained, lr, manual, unseen_manual, TUNING_STEPS, plot=False, **options)
     return model, trained, history
 
 
@@ -967,8 +973,11 @@ for way, lr in d2l.progress(learning_rates.items(), "fine-tuning"):
     rows.append(row)
 
 final = {way: history.loss[-1] for way, history in histories.items()}
-assert final["full tuning"] < final["from scratch"], "pretraining should help"
-assert final["LoRA"] < final["new head"] < on_manual, "the head, and then LoRA, should each help"
+assert all(final[way] < histories[way].loss[0] for way in final), "every loss should fall"
+d2l.claim(final["full tuning"] < final["from scratch"], "pretraining should help")
+d2l.claim(
+    final["LoRA"] < final["new head"] < on_manual, "the head, and then LoRA, should each help"
+)
 
 # %% tags=["folded"]
 # Plot the four runs, and list their results
@@ -1050,15 +1059,17 @@ def costs(source, batch_size):
                 d2l.synchronize()
 
         peaks[way] = weight_bytes + d2l.profile(two_steps, warmup=0).peak_bytes
-    return peaks, d2l.compare(steps, min_repeats=8)
+    return peaks, d2l.compare(steps, BUDGET, min_repeats=8)
 
 
 measured = {
     "width 96, batch 16": costs(pretrained, 16),
-    "width 640, batch 4": costs(new_gpt(640), 4),
+    f"width {WIDE}, batch 4": costs(new_gpt(WIDE), 4),
 }
-peaks, _ = measured["width 640, batch 4"]
-assert peaks["LoRA"] < 0.6 * peaks["full tuning"], "on the wide model, LoRA should save much memory"
+peaks, _ = measured[f"width {WIDE}, batch 4"]
+d2l.claim(
+    peaks["LoRA"] < 0.6 * peaks["full tuning"], "on the wide model, LoRA should save much memory"
+)
 
 # %% tags=["folded"]
 # Show the memory and the time, as shares of full tuning's

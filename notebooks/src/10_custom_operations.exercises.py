@@ -165,7 +165,8 @@ def judge_fused_loss(answer, seed=None):
         d2l.expect(f"{case}, the loss", got[0], plain_loss(H, W, y), rtol=1e-9)
         for i, name in enumerate("HW"):
             nudges = [np.zeros_like(H), np.zeros_like(W)]
-            nudges[i] = 1e-5 * rng.normal(size=nudges[i].shape)
+            step = 1e-5 / scale if name == "W" else 1e-5  # so that the scores move equally little
+            nudges[i] = step * rng.normal(size=nudges[i].shape)
             assert np.shape(got[1 + i]) == nudges[i].shape, f"{name}'s gradient has another shape"
             up, down = (plain_loss(H + s * nudges[0], W + s * nudges[1], y) for s in (1, -1))
             what = f"{case}, the change in the loss that your gradient for {name} predicts"

@@ -48,10 +48,14 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-EPOCHS = 3  # for the layer in section 4; full size: 30
-ROWS = 4096  # of the matrix that section 5 normalises; full size: 32768
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+EPOCHS = 3  # for the layer in section 4; larger: 30
+ROWS = 4096  # of the matrix that section 5 normalises; larger: 32768
+BUDGET, ROUNDS = 2.0, 20  # the least seconds and timings for each race
+GPT_WIDTH = 128  # of the GPT in the second race
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    ROWS, BUDGET, ROUNDS, GPT_WIDTH = 64, 0.01, 1, 16
 
 d2l.set_style()
 
@@ -1094,7 +1098,7 @@ def alone(norm, x, v):
 
 
 def in_a_gpt(norm, X, y):
-    model = d2l.gpt(width=128, layers=2, seed=SEED)
+    model = d2l.gpt(width=GPT_WIDTH, layers=2, seed=SEED)
     for layer in norms_of(model):
         layer.forward = norm
 
@@ -1120,7 +1124,7 @@ def alone(norm, x, v):
 
 
 def in_a_gpt(norm, X, y):
-    model = d2l.gpt(width=128, layers=2, seed=SEED)
+    model = d2l.gpt(width=GPT_WIDTH, layers=2, seed=SEED)
     for layer in norms_of(model):
         layer.forward = norm
 
@@ -1146,7 +1150,7 @@ def alone(norm, x, v):
 
 
 def in_a_gpt(norm, X, y):
-    model = d2l.gpt(width=128, layers=2, seed=SEED)
+    model = d2l.gpt(width=GPT_WIDTH, layers=2, seed=SEED)
     for layer in norms_of(model):
         layer.call = norm
 
@@ -1176,7 +1180,7 @@ results = {}
 if fused is not None:
     with_composed, with_fused = (run() for run in races["a whole GPT"].values())
     d2l.expect("the gradient of the GPT's first layer", with_fused, with_composed, atol=1e-6)
-    results = {name: d2l.compare(runs, budget=2, min_repeats=20) for name, runs in races.items()}
+    results = {name: d2l.compare(runs, BUDGET, min_repeats=ROUNDS) for name, runs in races.items()}
 
 # %% tags=["folded"]
 # Show the two races

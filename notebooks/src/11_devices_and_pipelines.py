@@ -59,10 +59,14 @@ if not tf.config.get_logical_device_configuration(cpu := tf.config.list_physical
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-SIDE, GPU_SIDE = 1000, 4096  # of the matrices that stand for a step's work; full size: 2000, 8192
-PICTURES = 4000  # in sections 3 and 4; full size: 10_000
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+SIDE, GPU_SIDE = 1000, 4096  # of the matrices that stand for a step's work; larger: 2000, 8192
+PICTURES = 4000  # in sections 3 and 4; larger: 10_000
+WORKERS = [0, 1, 2, 4]  # the numbers of workers that we try in a loader
+BUDGET = 1.0  # seconds spent on a comparison of timings
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    SIDE, PICTURES, WORKERS, BUDGET = 200, 500, [0, 1], 0.01
 
 d2l.set_style()
 
@@ -271,7 +275,7 @@ def work():
 # %%
 from concurrent.futures import ThreadPoolExecutor
 
-t_work = d2l.benchmark(work, budget=0.5).median
+t_work = d2l.benchmark(work, BUDGET / 2).median
 our_device = ThreadPoolExecutor(1)  # one thread, which works through a queue
 
 
@@ -292,7 +296,7 @@ def eight_steps(read_every):
 
 
 loops = {"read every result": lambda: eight_steps(1), "read only the last": lambda: eight_steps(8)}
-race = d2l.compare(loops, min_repeats=8)
+race = d2l.compare(loops, BUDGET, min_repeats=8)
 timelines = {name: loop() for name, loop in loops.items()}
 
 # %% tags=["folded"]
@@ -411,7 +415,7 @@ loaders = {
     "sliced": rows.map(lambda i: (tf.gather(X_all, i), tf.gather(y_all, i))),
 }
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 for name, loader in loaders.items():
     Xs, ys = zip(*[map(d2l.to_numpy, batch) for batch in loader], strict=True)
     d2l.expect(f"{name}: the pictures", np.concatenate(Xs), images, rtol=0)
@@ -422,7 +426,7 @@ for name, loader in loaders.items():
 # **Predict:** they give the same batches. How far apart are their times for one epoch?
 
 # %%
-d2l.compare({name: lambda loader=loader: list(loader) for name, loader in loaders.items()})
+d2l.compare({name: lambda loader=loader: list(loader) for name, loader in loaders.items()}, BUDGET)
 
 # %% [markdown] tags=["pytorch", "mxnet"]
 # Slicing is clearly faster. Both loaders copy the same bytes, but for each batch, the first makes
@@ -446,7 +450,7 @@ orders = {
     "batch, then map": each.batch(BATCH).map(standardise),
 }
 d2l.expect("a batch", *(next(iter(order)) for order in orders.values()), atol=1e-6)
-d2l.compare({name: lambda order=order: list(order) for name, order in orders.items()})
+d2l.compare({name: lambda order=order: list(order) for name, order in orders.items()}, BUDGET)
 
 # %% [markdown] tags=["tensorflow"]
 # The batches are the same, but the second order makes a hundredth of the calls. So batch first, and
@@ -588,7 +592,7 @@ stages = {
     "shift": lambda: shift(pictures, moves),
     "to a tensor": lambda: to_batch(pictures, rows),
 }
-d2l.Table({"stage": name, **d2l.benchmark(fn, budget=0.3).row()} for name, fn in stages.items())
+d2l.Table({"stage": name, **d2l.benchmark(fn, 0.3 * BUDGET).row()} for name, fn in stages.items())
 
 # %% [markdown]
 # ### Mend it
@@ -762,7 +766,7 @@ def slow_loader(workers):
 
 # %%
 splits = {}
-for workers in d2l.progress([0, 1, 2, 4], "loaders"):
+for workers in d2l.progress(WORKERS, "loaders"):
     loader = slow_loader(workers)
     examples = sum(len(y) for _, y in loader)  # a first epoch, to start the workers
     d2l.expect("the examples in an epoch", examples, 500, rtol=0)
@@ -787,7 +791,7 @@ for row, (workers, split) in enumerate(splits.items()):
     rows.append({"workers": workers, "waiting": wait, "computing": compute})
     rows[-1] |= {"whole step": wait + compute, "predicted": predicted}
 ax.set(xlabel="time (ms)", ylabel="workers", ylim=(3.6, -0.6))
-ax.set(yticks=range(4), yticklabels=list(splits))
+ax.set(yticks=range(len(splits)), yticklabels=list(splits))
 ax.grid(False)
 d2l.legend_beside(ax)
 plt.show()

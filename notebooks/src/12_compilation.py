@@ -47,10 +47,13 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-WIDTH = 64  # of the language model; full size: 256
-SMALL, LARGE = 1, 32  # batch sizes; full size: 1, 128
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+WIDTH, LAYERS = 64, 2  # of the language model; larger: 256, 6
+SMALL, LARGE = 1, 32  # batch sizes; larger: 1, 128
+BUDGET = 1.0  # seconds spent on a comparison of timings
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    LAYERS, LARGE, BUDGET = 1, SMALL, 0.01
 
 d2l.set_style()
 
@@ -65,7 +68,7 @@ d2l.set_style()
 
 # %%
 def new_gpt():
-    return d2l.gpt(width=WIDTH, layers=2, context=64, seed=SEED)
+    return d2l.gpt(width=WIDTH, layers=LAYERS, context=64, seed=SEED)
 
 
 def batch_of(size):
@@ -153,7 +156,7 @@ profiles = {
 # alt: one. The matrix products are among the longest bars, but many other operations add up to a
 # alt: large share.
 fig, axes = plt.subplots(1, 2, figsize=(10.5, 3.4), sharex=True)
-for ax, (size, profile) in zip(axes, profiles.items(), strict=True):
+for ax, (size, profile) in zip(axes, profiles.items(), strict=False):
     seconds = {name: seconds for name, (_, seconds) in profile.operators.items()}
     shares = {name: 100 * part / sum(seconds.values()) for name, part in seconds.items()}
     marks = ("::mm", "::bmm", "dot", "MatMul", "FullyConnected", "fully_connected")
@@ -264,7 +267,7 @@ start_up_cost = 0  # XLA's start-up is part of its first call
 # same losses as ten eager ones. We also time the first call, since that is when the compiling
 # happens.
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 steps, first_call, losses = {}, {}, {}
 cases = [(size, name) for size in batches for name in ("eager", *compilers)]
 for size, name in d2l.progress(cases, "compiling"):
@@ -286,7 +289,7 @@ races = {}
 for size, batch in batches.items():
     ways = {name: step for (b, name), step in steps.items() if b == size}
     calls = {name: lambda step=step, batch=batch: step(*batch) for name, step in ways.items()}
-    races[size] = d2l.compare(calls, budget=3, min_repeats=10)
+    races[size] = d2l.compare(calls, 3 * BUDGET, min_repeats=10)
 
 # %% tags=["folded"]
 # Show the speed-ups
@@ -365,7 +368,7 @@ costs |= {(size, "warm start"): cost for size, cost in warm.items()}
 # alt: the compiled step is faster, its line crosses 1 at the break-even point.
 counts, rows = np.geomspace(1, 1e6, 200), []
 fig, axes = plt.subplots(1, 2, figsize=(10, 3.4), sharey=True)
-for ax, (size, race) in zip(axes, races.items(), strict=True):
+for ax, (size, race) in zip(axes, races.items(), strict=False):
     eager = race.measurements["eager"].median
     ax.axhline(1, color="0.3", label="eager")
     for name, style in zip([n for b, n in costs if b == size], ("--", "-."), strict=True):
@@ -451,7 +454,7 @@ values = np.random.default_rng(SEED).normal(size=4_000_000).astype(np.float32)
 x = d2l.to_tensor(values)
 for name, fn in versions.items():
     d2l.expect(name, fn(x), values / (1 + np.abs(values)))
-d2l.compare({name: lambda fn=fn: fn(x) for name, fn in versions.items()})
+d2l.compare({name: lambda fn=fn: fn(x) for name, fn in versions.items()}, BUDGET)
 
 # %% [markdown] tags=["pytorch"]
 # The count suggests $2/7$ of the time, or 0.29, which is 3.5 times as fast. The gain can be larger,

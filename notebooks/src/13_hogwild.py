@@ -69,20 +69,26 @@ import numpy as np
 import tensorflow as tf
 
 # %% tags=["pytorch", "tensorflow", "setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-INCREMENTS = 2000  # by each worker, in section 4; full size: 100_000
-STEPS = 6400  # of each run in section 5; full size: 32_000
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+INCREMENTS = 2000  # by each worker, in section 4; larger: 100_000
+STEPS = 6400  # of each run in section 5; larger: 32_000
+ROUNDS = 3  # of each timing, at least
 TIMEOUT = 1200  # seconds, after which workers are stopped
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    INCREMENTS, STEPS, ROUNDS = 200, 320, 1
 
 d2l.set_style()
 
 # %% tags=["mxnet", "setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-INCREMENTS = 2000  # by each worker, in section 4; full size: 100_000
-STEPS = 1280  # of each run in section 5; full size: 6400
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+INCREMENTS = 2000  # by each worker, in section 4; larger: 100_000
+STEPS = 1280  # of each run in section 5; larger: 6400
+ROUNDS = 3  # of each timing, at least
 TIMEOUT = 1200  # seconds, after which workers are stopped
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    INCREMENTS, STEPS, ROUNDS = 200, 320, 1
 
 d2l.set_style()
 
@@ -165,7 +171,7 @@ def time_pools():
     }
     jobs = (python_loop, library_call, waiting)
     times = {job.__name__: {name: [] for name in pools} for job in jobs}
-    for _ in range(1 + 4):  # the first round starts the pools, and we won't count it
+    for _ in range(2 + ROUNDS):  # the first round starts the pools, and we won't count it
         for job in jobs:
             for name, pool in pools.items():
                 start = time.perf_counter()
@@ -745,7 +751,7 @@ def three_rounds(rank, table, lock, barrier):
     ways = {"one worker": (1, nullcontext()), "two, with a lock": (2, lock)}
     ways["two, Hogwild"] = (2, nullcontext())
     curves = {name: [] for name in ways}
-    for _ in range(3):
+    for _ in range(ROUNDS):
         for name, (workers, guard) in ways.items():
             curves[name].append(one_run(rank, workers, table, guard, barrier, batches))
     return curves, d2l.to_numpy(table)  # the table is as Hogwild's last run left it
@@ -758,7 +764,7 @@ words, batches = word_examples(64 + STEPS)
 table, alone = new_table(starting_values()), threading.Barrier(1)
 train_on(table, batches[:16])
 curves["one, with all the cores"] = [
-    one_run(0, 1, table, nullcontext(), alone, batches) for _ in d2l.progress(range(3), "runs")
+    one_run(0, 1, table, nullcontext(), alone, batches) for _ in d2l.progress(range(ROUNDS), "runs")
 ]
 
 # %%
@@ -768,7 +774,8 @@ first, target = one_workers_losses[0], one_workers_losses[7]  # after seven tent
 
 def time_to_target(curve):
     seconds, losses = np.transpose(curve)
-    assert losses[-1] <= target, "a run ended above the target: raise STEPS"
+    assert losses[-1] < first, "the loss should fall"
+    d2l.claim(losses[-1] <= target, "a run ended above the target: raise STEPS")
     after = np.argmax(losses <= target)  # we draw a straight line between two measurements
     return np.interp(target, losses[[after, after - 1]], seconds[[after, after - 1]])
 

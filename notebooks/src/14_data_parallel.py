@@ -61,12 +61,16 @@ if not tf.config.get_logical_device_configuration(cpu := tf.config.list_physical
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-WORKERS = 2  # full size: one for each GPU, and at least 2
-EXAMPLES = 1000  # passages in an epoch; full size: 10_000
-WIDTH = 64  # of the language model; full size: 256
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+WORKERS = 2  # larger: one for each GPU, and at least 2
+EXAMPLES = 1000  # passages in an epoch; larger: 10_000
+WIDTH = 64  # of the language model; larger: 256
+WIDE = 384  # the width of a second model, which has much more to send
+ROUNDS = 12  # of each timing
 TIMEOUT = 3600  # seconds, after which workers are stopped
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    WIDE, ROUNDS = 32, 3
 
 d2l.set_style()
 
@@ -611,7 +615,7 @@ def timings(me, batch_size, more_jobs):
     } | more_jobs
     barrier, rng = me.adding(2), np.random.default_rng(SEED)
     times = {name: [] for name in jobs}
-    for _ in range(1 + 12):  # the first round is the warm-up
+    for _ in range(1 + ROUNDS):  # the first round is the warm-up
         for name in rng.permutation(list(jobs)).tolist():
             barrier()  # so that nobody is timed while waiting for a latecomer
             with d2l.Timer() as timer:
@@ -687,7 +691,7 @@ print("The workers are identical, and each weight is within 0.00001 of one proce
 
 # %%
 def starved_worker():
-    me, (inputs, targets) = join(width=384), load_data()
+    me, (inputs, targets) = join(width=WIDE), load_data()
     rows = np.arange(4 * me.workers)[me.rank :: me.workers]
 
     def step_in_pieces():
@@ -797,7 +801,7 @@ for size in (255, 257):
 # process, and see what it saved.
 
 # %%
-wide = new_model(384)
+wide = new_model(WIDE)
 plain_step(wide)(inputs[: 4 * WORKERS], targets[: 4 * WORKERS])
 d2l.expect("the weights", starved_results[0][0], weights_of(wide), rtol=0, atol=1e-5)
 

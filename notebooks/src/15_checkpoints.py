@@ -83,11 +83,14 @@ import tensorflow as tf
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # three processes must agree to the bit, so use the CPU
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-EXAMPLES, BATCH = 2000, 100  # full size: 10_000, 100
-STEPS = 60  # three epochs; full size: 1000
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+EXAMPLES, BATCH = 2000, 100  # larger: 10_000, 100
+STEPS = 60  # three epochs; larger: 1000
 SAVE_EVERY, CRASH_AT = 7, 31
+BUDGET = 0.5  # seconds spent on each timing
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    BUDGET = 0.01
 
 d2l.set_style()
 scratch = tempfile.TemporaryDirectory()  # deleted when the kernel stops
@@ -657,9 +660,9 @@ d2l.Table({"the file was": name, "loading it": outcome} for name, outcome in out
 # %%
 run = new_run()
 counters = restore(at_the_crash, run)
-saving = d2l.benchmark(lambda: save(folder / "timed.zip", run, counters)).median
+saving = d2l.benchmark(lambda: save(folder / "timed.zip", run, counters), BUDGET).median
 X, y = next(iter(load_batches()))
-stepping = d2l.benchmark(lambda: run.step(X, y, lr=0.001)).median
+stepping = d2l.benchmark(lambda: run.step(X, y, lr=0.001), BUDGET).median
 
 size = (folder / "timed.zip").stat().st_size
 print(f"The file has {size / all_weights(run).size:.1f} bytes for each weight.")

@@ -74,15 +74,18 @@ import tensorflow as tf
 # 11](11_devices_and_pipelines.ipynb) deals with that.
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
+# Sized for a two-core laptop. With more time, try the larger value beside each.
 PATH = None  # your table, such as "../wine.csv"
 OPTIONS = {}  # for d2l.load_table, such as {"target": "quality"}
 LOADER = None  # or your batches, in place of a table
 OPTIMIZER = "Adam"  # or "SGD"
 REPORT_FOLDER = "report"  # where the report on your data goes; None for no report
-PILOT = 1200  # steps in a trial run; full size: 5000
-SEEDS = 8  # in the final race, and at least 6; full size: 20
+PILOT = 1200  # steps in a trial run; larger: 5000
+SEEDS = 8  # in the final race, and at least 6; larger: 20
+BUDGET = 1.5  # seconds spent on timing the batch sizes
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    PILOT, SEEDS, BUDGET = 12, 2, 0.01
 
 d2l.set_style()
 
@@ -539,7 +542,7 @@ def apply_laws(task, usual):
         return lambda: task.learner.step(d2l.to_tensor(X[rows]), d2l.to_tensor(y[rows]))
 
     task.learner.restart(SEED, lr=0.0)  # the same work, but the weights stay sane
-    speed = d2l.sweep(build_step, [8, 32, 128, 512, 2048], budget=1.5, baseline=32)
+    speed = d2l.sweep(build_step, [8, 32, 128, 512, 2048], budget=BUDGET, baseline=32)
     seconds = np.array([speed.step_seconds(size) for size in speed.sizes])
     t1, t0 = np.polyfit(speed.sizes, seconds, 1, w=1 / seconds)
     free = np.clip(t0 / t1, 1, 1e5) if t1 > 0 else 1e5

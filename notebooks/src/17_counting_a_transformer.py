@@ -60,14 +60,21 @@ import tensorflow as tf
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that TensorFlow counts the CPU's memory
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
+# Sized for a two-core laptop. With more time, try the larger value beside each.
 TEXT = None  # a plain-text file of your own, in any language; None is Jane Austen
-WIDTH, LAYERS, HEADS = 64, 2, 4  # section 4 explains these; full size: 256, 6, 8
-CONTEXT = 32  # tokens that the model can read at once; full size: 256
-BATCH = 32  # windows of text in each step; full size: 32
-STEPS = 600  # full size: 5000
-LEARNING_RATE = 0.01  # full size: 0.002
+WIDTH, LAYERS, HEADS = 64, 2, 4  # section 4 explains these; larger: 256, 6, 8
+CONTEXT = 32  # tokens that the model can read at once; larger: 256
+BATCH = 32  # windows of text in each step; larger: 32
+STEPS = 600  # larger: 5000
+LEARNING_RATE = 0.01  # larger: 0.002
+COUNTED = None  # characters that the counting models read; None is all of them
+RECORD_EVERY = None  # windows between two measurements of the loss; None gives ten in all
+WRITTEN = 200  # characters that each model writes
+WIDER = [1, 2, 4]  # the multiples of WIDTH that we time
+BUDGET = 0.5  # seconds spent on each timing
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    STEPS, COUNTED, RECORD_EVERY, WRITTEN, WIDER, BUDGET = 20, 50_000, 10**6, 3, [1], 0.01
 
 d2l.set_style()
 
@@ -142,10 +149,11 @@ print("y[0]:", repr(vocabulary.decode(y[0])))
 
 # %%
 LONGEST = 5
-counts = Counter({"": len(training_text)})  # the empty string comes before every character
+counted_text = training_text[:COUNTED]
+counts = Counter({"": len(counted_text)})  # the empty string comes before every character
 for n in d2l.progress(range(1, LONGEST + 1), "counting"):
-    starts = range(len(training_text) - n + 1)
-    counts.update(training_text[i : i + n] for i in starts)
+    starts = range(len(counted_text) - n + 1)
+    counts.update(counted_text[i : i + n] for i in starts)
 
 # %% [markdown]
 # Pure counting has a flaw. A sequence that never occurred in training gets a probability of 0, and
@@ -176,7 +184,7 @@ def n_gram_probability(n, before, character):
 # **Predict:** blind guessing loses 4.39 nats. How low can you get by knowing only the previous
 # character ($n = 2$)?
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 validation = d2l.text_batches(validation_tokens, CONTEXT, 128, windows=512, order="sequential")
 cases = []  # the text so far, and the character that comes next
 for inputs, targets in zip(*validation.arrays, strict=True):
@@ -506,8 +514,10 @@ history = d2l.train(
     loss=lambda X, y: mean_loss(model, X, y),
     steps=STEPS,
     validation=validation,
+    record_every=RECORD_EVERY,
     plot=False,
 )
+assert history.loss[-1] < history.loss[0], "the loss should fall: try a lower LEARNING_RATE"
 
 # %% tags=["folded"]
 # Plot the validation loss beside the n-gram models
@@ -567,8 +577,8 @@ def two_gram_probabilities(text):
 
 # %%
 prompt = validation_text[:10]
-print("THE 2-GRAM MODEL:\n" + sample(two_gram_probabilities, prompt, 200, SEED))
-print("\nTHE GPT:\n" + sample(gpt_probabilities, prompt, 200, SEED))
+print("THE 2-GRAM MODEL:\n" + sample(two_gram_probabilities, prompt, WRITTEN, SEED))
+print("\nTHE GPT:\n" + sample(gpt_probabilities, prompt, WRITTEN, SEED))
 
 # %% [markdown]
 # The 2-gram model writes something that you could almost pronounce, with few real words. The GPT
@@ -734,8 +744,8 @@ print(f"FLOPs per token. Predicted: {flops_per_token(shape):,}, counted: {per_to
 # %%
 matrix = np.random.default_rng(SEED).standard_normal((1024, 1024), dtype=np.float32)
 tensor, other = d2l.to_tensor(matrix), matrix.copy()
-in_framework = d2l.benchmark(lambda: tensor @ tensor)
-in_numpy = d2l.benchmark(lambda: matrix @ other)
+in_framework = d2l.benchmark(lambda: tensor @ tensor, BUDGET)
+in_numpy = d2l.benchmark(lambda: matrix @ other, BUDGET)
 peak = 2 * 1024**3 / min(in_framework.median, in_numpy.median)
 print(f"This machine's peak is {peak / 1e9:.0f} GFLOPS.")
 
@@ -757,11 +767,11 @@ print(f"This machine's peak is {peak / 1e9:.0f} GFLOPS.")
 # %%
 def tokens_per_second(shape):
     step, _ = make_step(new_model(shape, SEED))
-    timing = d2l.benchmark(lambda: step(X, y, 1e-4), warmup=2)
+    timing = d2l.benchmark(lambda: step(X, y, 1e-4), BUDGET, warmup=2)
     return math.prod(X.shape) / timing.median
 
 
-shapes = [shape._replace(width=width) for width in (WIDTH, 2 * WIDTH, 4 * WIDTH)]
+shapes = [shape._replace(width=times * WIDTH) for times in WIDER]
 speeds = [tokens_per_second(each) for each in d2l.progress(shapes, "timing")]
 
 # %% tags=["folded"]

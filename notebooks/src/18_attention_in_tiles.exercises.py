@@ -265,12 +265,12 @@ def lean_loss(x, W, y, tile=100):
 d2l.check(lean_loss, judge_lean, strict=True)
 
 # %% tags=["solution"]
-x, W = (d2l.to_tensor(rng.normal(size=(rows, 16))) for rows in (3000, 4000))
-y = d2l.to_tensor(rng.integers(4000, size=3000))
+x, W = (d2l.to_tensor(rng.normal(size=(rows, 16))) for rows in (LAB_TOKENS, 4000))
+y = d2l.to_tensor(rng.integers(4000, size=LAB_TOKENS))
 rows = []
 for tile in (30, 100, 1000, 3000):
     peak = d2l.profile(lambda tile=tile: lean_loss(x, W, y, tile)).peak_bytes
-    timing = d2l.benchmark(lambda tile=tile: lean_loss(x, W, y, tile), budget=0.1, min_repeats=3)
+    timing = d2l.benchmark(lambda tile=tile: lean_loss(x, W, y, tile), BUDGET / 2, min_repeats=3)
     rows.append({"tile": tile, "peak memory (MB)": peak / 1e6, "time (ms)": timing.median * 1e3})
 d2l.Table(rows, {"peak memory (MB)": ".1f", "time (ms)": ".0f"})
 

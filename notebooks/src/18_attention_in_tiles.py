@@ -56,12 +56,17 @@ import tensorflow as tf
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that TensorFlow counts the CPU's memory
 
 # %% tags=["setup"]
-# Sized for a two-core laptop. The full-size value is beside each.
-LENGTHS = [512, 1024, 2048, 4096]  # tokens in a window; full size: up to 16384
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+LENGTHS = [512, 1024, 2048, 4096]  # tokens in a window; larger: up to 16384
 HEADS, SIZE = 2, 64  # attention heads, and m: the numbers in each query, key and value
 TILE = 512  # positions along each side of a tile
-NEW_TOKENS = 12  # to sample in section 7; full size: 200
+NEW_TOKENS = 12  # to sample in section 7; larger: 200
+GPT_LENGTH = 2048  # tokens that the whole GPT reads
+LAB_TOKENS = 3000  # on which the lab's solution is timed
+BUDGET = 0.2  # seconds spent on each timing
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    LENGTHS, TILE, NEW_TOKENS, GPT_LENGTH, LAB_TOKENS, BUDGET = [256, 512], 128, 3, 256, 90, 0.01
 
 d2l.set_style()
 rng = np.random.default_rng(SEED)
@@ -603,7 +608,7 @@ versions = {
 
 # %%
 def measure(attention, inputs):
-    timing = d2l.benchmark(lambda: both_passes(attention, *inputs), budget=0.2, min_repeats=3)
+    timing = d2l.benchmark(lambda: both_passes(attention, *inputs), BUDGET, min_repeats=3)
     return timing, peak_megabytes(attention, inputs)
 
 
@@ -717,9 +722,9 @@ def loss_and_gradients(model, X, y):
 # %%
 training_text, validation_text = d2l.load_austen()
 vocabulary = d2l.Vocabulary(training_text, validation_text)
-tokens = vocabulary.encode(validation_text[:2049])
+tokens = vocabulary.encode(validation_text[: GPT_LENGTH + 1])
 X, y = d2l.to_tensor(tokens[None, :-1]), d2l.to_tensor(tokens[None, 1:])
-model = d2l.gpt(len(vocabulary), HEADS * SIZE, layers=4, heads=HEADS, context=2048, seed=SEED)
+model = d2l.gpt(len(vocabulary), HEADS * SIZE, layers=4, heads=HEADS, context=GPT_LENGTH, seed=SEED)
 
 results, peaks = {}, {}
 for name in ("plain", "tiled"):
@@ -934,7 +939,7 @@ def generate(read, prompt, count, cached):
 # arithmetic. Will a step be 1,000 times as fast?
 
 # %%
-prompt_lengths = [16, 64, 256, 1024]
+prompt_lengths = [GPT_LENGTH // share for share in (128, 32, 8, 2)]
 
 
 def sample_after_each_prompt(cached):

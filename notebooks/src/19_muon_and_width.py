@@ -44,11 +44,16 @@ import tensorflow as tf
 
 # %% tags=["setup"]
 # Sized for a two-core laptop. The recorded runs used these values too.
-WIDTH, LAYERS = 64, 2  # of the GPT in the race; full size: 256, 6
-CONTEXT, BATCH = 32, 16  # tokens in a window, and windows in a batch; full size: 256, 32
-STEPS = 300  # of each run; full size: 5000
+WIDTH, LAYERS = 64, 2  # of the GPT in the race; larger: 256, 6
+CONTEXT, BATCH = 32, 16  # tokens in a window, and windows in a batch; larger: 256, 32
+STEPS = 300  # of each run; larger: 5000
 DECAY = 0.01  # the weight decay of AdamW and Muon
+WINDOWS = 512  # of held-out text, on which the loss is measured
+TRAINING_WINDOWS = None  # None is the whole training text
+WIDTHS = [32, 64, 128, 256, 512]  # in the coordinate check
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    STEPS, WINDOWS, TRAINING_WINDOWS, WIDTHS = 12, 32, 64, [32, 512]
 
 d2l.set_style()
 
@@ -64,7 +69,9 @@ d2l.set_style()
 training_text, validation_text = d2l.load_austen()
 vocabulary = d2l.Vocabulary(training_text, validation_text)
 training_tokens = vocabulary.encode(training_text)
-validation = d2l.text_batches(vocabulary.encode(validation_text), CONTEXT, 128, windows=512, seed=0)
+validation = d2l.text_batches(
+    vocabulary.encode(validation_text), CONTEXT, 128, windows=WINDOWS, seed=0
+)
 
 
 def new_model(width, seed):
@@ -573,7 +580,9 @@ def run(method, lr, steps=STEPS, width=WIDTH, factor=1, seed=SEED, points=1):
     learning_rates = iter(schedule.tolist())
     return d2l.train(
         step=lambda X, y: step(X, y, next(learning_rates)),
-        batches=d2l.text_batches(training_tokens, CONTEXT, BATCH, seed=seed),
+        batches=d2l.text_batches(
+            training_tokens, CONTEXT, BATCH, windows=TRAINING_WINDOWS, seed=seed
+        ),
         loss=lambda X, y: mean_loss(model, X, y),
         steps=steps,
         validation=validation,
@@ -590,7 +599,9 @@ def run(method, lr, steps=STEPS, width=WIDTH, factor=1, seed=SEED, points=1):
     learning_rates = iter(d2l.to_tensor(schedule))  # as tensors, or each would be traced anew
     return d2l.train(
         step=lambda X, y: step(X, y, next(learning_rates)),
-        batches=d2l.text_batches(training_tokens, CONTEXT, BATCH, seed=seed),
+        batches=d2l.text_batches(
+            training_tokens, CONTEXT, BATCH, windows=TRAINING_WINDOWS, seed=seed
+        ),
         loss=tf.function(lambda X, y: mean_loss(model, X, y)),
         steps=steps,
         validation=validation,
@@ -694,7 +705,9 @@ plt.show()
 
 # %%
 final = {method: final_loss(history) for method, history in histories.items()}
-assert final["Muon"] == np.nanmin(list(final.values())), f"expected Muon to end lowest: {final}"
+for method in ("AdamW", "Muon"):
+    assert histories[method].loss[-1] < histories[method].loss[0], f"{method} should lower the loss"
+d2l.claim(final["Muon"] == np.nanmin(list(final.values())), f"expected Muon to end lowest: {final}")
 
 step_seconds = {}
 for method, history in histories.items():  # the first stretch includes start-up, so leave it out
@@ -845,8 +858,7 @@ def coordinate_changes(width, factor):
 # norms keep rescaling everything?
 
 # %%
-widths = [32, 64, 128, 256, 512]
-standard = np.array([coordinate_changes(width, 1) for width in d2l.progress(widths, "checking")])
+standard = np.array([coordinate_changes(width, 1) for width in d2l.progress(WIDTHS, "checking")])
 stream_growth, score_growth = standard[-1] / standard[0]
 print(f"At 16 times the width, the stream changes {stream_growth:.0f} times as much,", end=" ")
 print(f"and the scores {score_growth:.0f} times.")
@@ -887,7 +899,7 @@ assert min(stream_growth, score_growth) > 8, "the changes should grow about as f
 
 # %%
 BASE_WIDTH = 32
-mup = np.array([coordinate_changes(w, BASE_WIDTH / w) for w in d2l.progress(widths, "checking")])
+mup = np.array([coordinate_changes(w, BASE_WIDTH / w) for w in d2l.progress(WIDTHS, "checking")])
 spread = mup.max(axis=0) / mup.min(axis=0)
 assert spread.max() < 2, (
     f"with muP the changes should be level, but they vary {spread.max():.1f}-fold"
@@ -900,11 +912,11 @@ assert spread.max() < 2, (
 # alt: are level.
 fig, axes = plt.subplots(1, 2, figsize=(9.5, 3.3))
 for i, (ax, title) in enumerate(zip(axes, ["the residual stream", "the scores"], strict=True)):
-    ax.loglog(widths, standard[:, i], marker="o", label="standard")
-    ax.loglog(widths, mup[:, i], marker="o", label="muP")
+    ax.loglog(WIDTHS, standard[:, i], marker="o", label="standard")
+    ax.loglog(WIDTHS, mup[:, i], marker="o", label="muP")
     d2l.plain_ticks(ax.xaxis, ax.yaxis)
     ax.yaxis.set_major_locator(plt.LogLocator(subs=(1, 2, 3, 5)))
-    ax.set(title=title, xlabel="width", ylabel="typical change in three steps", xticks=widths)
+    ax.set(title=title, xlabel="width", ylabel="typical change in three steps", xticks=WIDTHS)
 d2l.legend_beside(axes[1])
 plt.show()
 

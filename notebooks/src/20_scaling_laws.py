@@ -53,8 +53,12 @@ from scipy.optimize import least_squares
 # %% tags=["setup"]
 # Sized for a two-core laptop. The recorded runs used these values too.
 LAYERS, CONTEXT, BATCH = 2, 16, 32  # if you change these, run `make record CHAPTER=20`
-RESAMPLES = 200  # for the bootstrap; full size: 4000
+RESAMPLES = 200  # for the bootstrap; larger: 4000
+SHARE = 1  # of its budget that each live run may spend
+WINDOWS, HELD_OUT = None, 2048  # passages to train on (None is all), and to measure the loss on
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    RESAMPLES, SHARE, WINDOWS, HELD_OUT = 10, 0.04, 64, 64
 
 d2l.set_style()
 
@@ -193,7 +197,7 @@ def make_step(model):
 
 
 # %% tags=["setup"]
-def run(budget, width, lr, seed=SEED, points=1, windows=None):
+def run(budget, width, lr, seed=SEED, points=1, windows=WINDOWS):
     """Spend `budget` FLOPs on one model. `windows` limits the text that it may train on."""
     model, steps = new_model(width, seed), steps_for(budget, width)
     step = make_step(model)
@@ -205,7 +209,7 @@ def run(budget, width, lr, seed=SEED, points=1, windows=None):
         batches=d2l.text_batches(training_tokens, CONTEXT, BATCH, windows=windows, seed=seed),
         loss=lambda X, y: mean_loss(model, X, y),
         steps=steps,
-        validation=d2l.text_batches(validation_tokens, CONTEXT, 512, windows=2048),
+        validation=d2l.text_batches(validation_tokens, CONTEXT, 512, windows=HELD_OUT),
         record_every=steps * BATCH // points,  # passages between two points of the curve
         quiet=True,
     )
@@ -224,7 +228,10 @@ def final_loss(history):
 
 # %%
 BUDGET, LIVE = 2e10, {16: 0.04, 32: 0.02}  # each width, and its learning rate
-live = {w: run(BUDGET, w, lr, points=8) for w, lr in d2l.progress(list(LIVE.items()), "training")}
+live = {
+    w: run(SHARE * BUDGET, w, lr, points=8)
+    for w, lr in d2l.progress(list(LIVE.items()), "training")
+}
 
 # %% tags=["folded"]
 # Plot the two runs against their compute
@@ -302,8 +309,9 @@ print(f"From seed to seed, a run's loss has a standard deviation of {noise:.3f} 
 for width, history in live.items():
     recorded = family.set_index(["budget", "width"])["loss"][BUDGET, width]
     print(f"Width {width}: {final_loss(history):.3f} here, and {recorded:.3f} on record.")
+    assert history.loss[-1] < history.loss[0], "the loss should fall"
     difference = abs(final_loss(history) - recorded)
-    assert difference < 5 * noise, "this is far from the record. Have you changed the settings?"
+    d2l.claim(difference < 5 * noise, "this is far from the record. Have you changed the settings?")
 
 # %% [markdown]
 # Near its bottom, any smooth valley looks like a parabola. So for each budget we fit a parabola to
@@ -485,7 +493,7 @@ print(f"and by {misses.abs().max():.2f} at worst.")
 # **Predict:** which will be known more exactly: the single numbers $E$ and $\alpha$, or the loss
 # that they predict together?
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 rng = np.random.default_rng(SEED)
 laws = [fit(family.sample(frac=1, replace=True, random_state=rng)) for _ in range(RESAMPLES)]
 
@@ -561,7 +569,7 @@ record("20_large", rows)
 # Our largest budget so far was 160 billion FLOPs. Here are the law's plans for 4 and 16 times that,
 # with what it expects from them. (In the code, 640 billion is `64e10`.)
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 print(f"The best learning rate is in proportion to N^{lr_law[0]:.2f} times D^{lr_law[1]:.2f}.")
 rows = []
 for p in (plan(64e10), plan(256e10)):

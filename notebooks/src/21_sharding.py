@@ -77,13 +77,15 @@ import psutil
 import tensorflow as tf
 
 # %%
-# Sized for a two-core laptop. The full-size value is beside each.
-WORKERS, LATER_WORKERS = 2, 3  # before and after the checkpoint; full size: 4, 6
-WIDTH, LAYERS, CONTEXT = 240, 8, 16  # of the GPT; full size: 768, 12, 128
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+WORKERS, LATER_WORKERS = 2, 3  # before and after the checkpoint; larger: 4, 6
+WIDTH, LAYERS, CONTEXT = 240, 8, 16  # of the GPT; larger: 768, 12, 128
 BATCH = 12  # passages in a global batch
-STEPS = 2  # before the checkpoint, and again after it; full size: 10
+STEPS = 2  # before the checkpoint, and again after it; larger: 10
 TIMEOUT = 3600  # seconds, after which workers are stopped
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    WIDTH, LAYERS = 96, 2
 
 for k in (WORKERS, LATER_WORKERS):
     assert WIDTH % k == BATCH % k == 0, f"for {k} workers, WIDTH and BATCH must be multiples of {k}"
@@ -450,7 +452,7 @@ def vectors_of(model):
     return [tf.concat([tf.reshape(p, [-1]) for p in params], 0) for _, params in units_of(model)]
 
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 def flat(vectors):
     return np.concatenate([d2l.to_numpy(vector).ravel() for vector in vectors])
 
@@ -1050,7 +1052,7 @@ for rank in range(WORKERS):
     print(f"Worker {rank} needs {fall[rank]:.0f} MB less. We predicted {expected:.0f} MB.")
 print("Bytes sent for each parameter: {plain:.1f} plain, and {sharded:.1f} sharded.".format(**sent))
 if sys.platform == "linux":  # other systems may hold on to the previous job's memory
-    assert all(fall > 0), "sharding saved no memory. Try more LAYERS."
+    d2l.claim(all(fall > 0), "sharding saved no memory. Try more LAYERS.")
 
 # %% tags=["folded"]
 # Plot each worker's memory

@@ -69,13 +69,15 @@ import numpy as np
 import tensorflow as tf
 
 # %%
-# Sized for a two-core laptop. The full-size value is beside each.
-WORKERS = 2  # it must divide LAYERS and HEADS; full size: 4, given four free cores
-WIDTH, LAYERS, HEADS = 128, 4, 4  # of the GPT; full size: 512, 8, 8
+# Sized for a two-core laptop. With more time, try the larger value beside each.
+WORKERS = 2  # it must divide LAYERS and HEADS; larger: 4, given four free cores
+WIDTH, LAYERS, HEADS = 128, 4, 4  # of the GPT; larger: 512, 8, 8
 CONTEXT, BATCH = 64, 32  # tokens in a passage, and passages in a batch. 8 must divide BATCH.
-ROUNDS = 5  # of each timing; full size: 25
+ROUNDS = 5  # of each timing; larger: 25
 TIMEOUT = 3600  # seconds, after which workers are stopped
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    LAYERS, CONTEXT, ROUNDS = WORKERS, 16, 1
 
 assert LAYERS % WORKERS == HEADS % WORKERS == BATCH % 8 == 0, "see the comments above"
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # each worker stands for a device, with one CPU thread
@@ -559,7 +561,7 @@ def launch(worker):
 # embeddings are never all-reduced themselves. Will their gradients be right all the same?
 
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 def check_gradients(got, want):
     assert got.keys() == want.keys(), f"there should be gradients for {list(want)}"
     for name, gradient in want.items():

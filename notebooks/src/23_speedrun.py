@@ -12,11 +12,15 @@
 # cores.** (A *nat* is the unit of a cross-entropy that uses natural logarithms. Lower is better,
 # and guessing blindly gives 4.39.)
 #
-# We start where most people would, with a small GPT and a popular learning rate, which takes
-# minutes. Then we climb a ladder, trying one idea on each rung and measuring it. At the top, the
-# same goal takes seconds. Some of the changes that we try will make things worse, and those stay in
-# the story, because knowing when a technique does *not* pay is half of the skill. At the end you
-# train the record yourself, read what it writes, and try to beat it.
+# We start where most people would, with a small GPT and a popular learning rate, and tune it, so
+# that we have a fair rival. Then we climb a ladder, trying one idea on each rung and measuring it.
+# A better optimizer, two changes to the architecture and a smaller model reach the goal about
+# **seven times as fast as the tuned baseline**. A table of n-grams then gains still more, but
+# section 8 shows that this says more about our easy target than about training.
+#
+# Some of the changes that we try will make things worse, and those stay in the story, because
+# knowing when a technique does *not* pay is half of the skill. At the end you train the record
+# yourself, read what it writes, and try to beat it.
 #
 # **You need:** the GPT and its arithmetic from [chapter 17](17_counting_a_transformer.ipynb), and
 # Muon from [chapter 19](19_muon_and_width.ipynb). We also draw on schedules from [chapter
@@ -67,8 +71,13 @@ from tensorflow import Tensor
 
 # %% tags=["setup"]
 # Sized for a two-core laptop.
-LONGER = 400  # steps of the longer run in section 8; full size: 3000
+LONGER = 400  # steps of the longer run in section 8; larger: 3000
+WRITTEN = 160  # characters that a trained model writes
+TIMED = None  # windows in a step that is only timed; None is the rung's whole batch
+BUDGET = 1.5  # seconds spent on comparing two rungs
 SEED = 0
+if d2l.QUICK:  # only under `make test`, so you can ignore it
+    LONGER, WRITTEN, TIMED, BUDGET = 10, 3, 1, 0.01
 
 d2l.set_style()
 
@@ -373,7 +382,7 @@ def one_step(name):
     arrays = initial_weights(len(vocabulary), s, rng)
     step = make_step({key: as_weight(array) for key, array in arrays.items()}, s)
     X, y = next(batches(training_tokens, s, rng))
-    return partial(step, X, y, lr=1e-4)
+    return partial(step, X[:TIMED], y[:TIMED], lr=1e-4)
 
 
 training_tokens = vocabulary.encode(training_text)
@@ -429,7 +438,7 @@ def report(name, before):
     print(f'"{name}" beside "{before}":')
     print(f"  Recorded: it needs {tokens:.2f} times the tokens ({recorded['tokens'][name]:,.0f}).")
 
-    ratio = d2l.compare({rung: one_step(rung) for rung in (before, name)}, 1.5).ratios[name]
+    ratio = d2l.compare({rung: one_step(rung) for rung in (before, name)}, BUDGET).ratios[name]
     steps_per_token = RUNGS[before].batch / RUNGS[name].batch
     cost, low, high = steps_per_token * np.array([ratio.value, ratio.low, ratio.high])
     print(f"  Here: a token takes {cost:.2f} times as long (95% interval {low:.2f} to {high:.2f}).")
@@ -627,7 +636,7 @@ report("neighbours", before="rotary")
 # works by building in something that we know about text, so that the model need not spend time
 # finding it out. Such built-in knowledge is called an **inductive bias**.
 #
-# We now need about a tenth of the baseline's tokens. It is time for the second factor.
+# We now need about a quarter of the tuned baseline's tokens. It is time for the second factor.
 #
 # ## 4. Do less arithmetic for each token
 #
@@ -850,47 +859,52 @@ report("record", before="n-grams")
 
 # %% tags=["folded"]
 # Plot the recorded ladder
-# alt: A bar for each of the nine rungs, showing its time to target on a logarithmic axis, with a
-# alt: dot for each seed. The bars shrink from minutes for the baseline to a few seconds or less
-# alt: for the record. Each is labelled with its speed-up over the baseline.
+# alt: A row for each of the nine rungs, with a dot at each seed's time to target, on a logarithmic
+# alt: axis. The times fall from minutes for the baseline to seconds. From Muon to the batch of 16,
+# alt: each rung is labelled with its speed-up over the tuned baseline, which reaches about seven.
+# alt: The two rungs with a table of n-grams are faster still, and have a colour of their own.
 ladder = recorded.loc[list(RUNGS)]
-speed_up = ladder["seconds"]["baseline"] / ladder["seconds"]
+speed_up = ladder["seconds"]["tuned"] / ladder["seconds"]
 fig, ax = plt.subplots(figsize=(7.5, 3.9))
-ax.barh(ladder.index, ladder["seconds"], color=["0.65"] + ["C0"] * 7 + ["C1"], log=True)
-for place, name in enumerate(ladder.index):
-    times = runs["seconds"][runs["rung"] == name]
-    ax.plot(times, [place] * len(times), ".", color="black")
-    label = f"{ladder['seconds'][name]:.1f} s"
-    if place:
-        label += f" ({speed_up[name]:.{1 if speed_up[name] < 10 else 0}f}×)"
+for place, (name, s) in enumerate(RUNGS.items()):
+    times, label = runs["seconds"][runs["rung"] == name], f"{ladder['seconds'][name]:.1f} s"
+    colour = "C1" if s.ngrams else "C0" if s.muon else "0.45"
+    if s.muon:
+        label += ", with the table" if s.ngrams else f" ({speed_up[name]:.1f}×)"
+    ax.semilogx(times, [place] * len(times), "o", color=colour, alpha=0.7)
     ax.text(1.12 * times.max(), place, label, va="center")
 ax.set(xlabel="seconds to reach 1.60 nats per character (recorded; a dot for each seed)")
-ax.set(title="In brackets: how many times as fast as the baseline")
-ax.set(xlim=(0.4 * ladder["seconds"].min(), 2.5 * ladder["seconds"].max()))
+ax.set(title="The median time, and how many times as fast as the tuned baseline it is")
+ax.set(xlim=(0.6 * ladder["seconds"].min(), 2.5 * ladder["seconds"].max()))
+ax.set(yticks=range(len(RUNGS)), yticklabels=list(RUNGS), ylim=(len(RUNGS) - 0.5, -0.5))
 ax.grid(False, axis="y")
-ax.invert_yaxis()
 d2l.plain_ticks(ax.xaxis)
 plt.show()
 
 # %% tags=["folded"]
-# Split the record's gain into the three factors
-first, last = ladder.loc["baseline"], ladder.loc["record"]
-fewer_tokens = first["tokens"] / last["tokens"]
-fewer_flops = flops_per_token(RUNGS["baseline"]) / flops_per_token(RUNGS["record"])
-faster_flops = speed_up["record"] / fewer_tokens / fewer_flops
-print(f"The record is {speed_up['record']:.0f} times as fast as the baseline,", end=" ")
-print(f"and {speed_up['record'] / speed_up['tuned']:.0f} times as fast as the tuned one.")
-print(f"  The baseline needs {fewer_tokens:.0f} times as many tokens,")
-print(f"  and {fewer_flops:.0f} times as many FLOPs for each,")
+# Split the gain without the table into the three factors
+gain = speed_up["smaller"]
+fewer_tokens = ladder["tokens"]["tuned"] / ladder["tokens"]["smaller"]
+fewer_flops = flops_per_token(RUNGS["tuned"]) / flops_per_token(RUNGS["smaller"])
+faster_flops = gain / fewer_tokens / fewer_flops
+print(f'The rung "smaller" has no table, and is {gain:.1f} times as fast as the tuned baseline.')
+print(f"  The tuned baseline needs {fewer_tokens:.1f} times as many tokens,")
+print(f"  and {fewer_flops:.1f} times as many FLOPs for each,")
 print(f"  but it does {1 / faster_flops:.1f} times as many FLOPs in a second.")
 
 # %% [markdown]
-# The axis is logarithmic, so equal steps are equal *factors*. No rung comes near to explaining the
-# result by itself: it is their product.
+# In the figure, the baselines are grey, the rungs without a table are blue, and those with one are
+# orange. The axis is logarithmic, so equal steps are equal *factors*. No rung explains the result
+# by itself: it is their product.
 #
-# Look at the third factor, too. The record uses the processor *worse* than the baseline does,
-# because its operators are small, and because setting up is now a real part of its time. Had we
-# chosen FLOPs a second as our measure, we would have thrown away our best changes.
+# The number to quote from this chapter is the one just printed, for the rung "smaller". It starts
+# from the tuned baseline, because anyone can beat an untuned one, and it leaves out the table, for
+# a reason that section 8 will show. Even so, we tuned the baseline's learning rate and schedule,
+# and not its size. Part of our gain is simply a model that suits the target.
+#
+# Look at the third factor, too. The smaller model uses the processor *worse* than the baseline
+# does, because its operators are small. Had we chosen FLOPs a second as our measure, we would have
+# thrown away one of our best changes.
 #
 # Now train the record yourself. The clock includes encoding the text and drawing the first weights,
 # as the rules demand. One run of a few seconds is easily disturbed, so expect it to differ from the
@@ -924,7 +938,7 @@ assert loss <= TARGET, f"expected {TARGET} or less: has a setting of the record 
 
 
 # %%
-def write(model, length=160, temperature=0.7):
+def write(model, length=WRITTEN, temperature=0.7):
     rng = np.random.default_rng(SEED)
     text = "It is a truth universally acknowledged, that a single man in possession of "
     for _ in range(length):
@@ -973,16 +987,22 @@ counting_loss = count_and_score(5)
 print(f"Counting 5-grams scores {counting_loss:.2f} nats.")
 
 # %% [markdown]
-# **Counting beats our target.** So 1.60 is a modest level, chosen so that a laptop can reach it,
-# and it is no surprise that a table of n-grams helped so much. Is our recipe good only for this
-# target? To find out, we train for longer. Here is the record again, with nothing changed but its
-# number of steps.
+# **Counting beats our target.** With 7-grams, and a better rule for blending them, called
+# Kneser-Ney smoothing, [counting reaches 1.31 nats](../../docs/measurements.md#the-speedrun) in a
+# few seconds, with no gradient step, which is lower than any run in this chapter gets. So 1.60 is
+# an easy target, which asks for little more than spelling. It is no surprise that a table of
+# n-grams helped so much, and that is why our figure of about seven leaves the table out.
 #
-# **Predict:** will it pass the counting model?
+# Is the record good only for this target? To find out, we train for longer. Here it is again, with
+# nothing changed but its number of steps.
+#
+# **Predict:** will it pass the model that counts 5-grams?
 
 # %%
 longer_model, loss = race(replace(RUNGS["record"], steps=LONGER), counting_loss)
-assert loss < counting_loss, f"expected to pass {counting_loss:.2f}: raise LONGER to 400 or more"
+d2l.claim(
+    loss < counting_loss, f"expected to pass {counting_loss:.2f}: raise LONGER to 400 or more"
+)
 write(longer_model)
 
 # %% [markdown]
@@ -1036,10 +1056,9 @@ plt.show()
 # - **The transformer alone stays behind.** At every loss in the figure, it takes several times as
 #   long as the record. So the table's gain lasts, at least this far.
 #
-# Even so, don't expect to make a large model a hundred times as fast. Its baseline will be tuned
-# already. It will need a low loss, so it cannot shrink. And its tokens will be whole words or
-# pieces of words, so it has little spelling to learn. What carries over whole is the method: fix
-# the target, profile, change one thing, and measure.
+# Even so, don't expect such gains on a large model. It will need a low loss, so it cannot shrink.
+# And its tokens will be whole words or pieces of words, so it has little spelling to learn. What
+# carries over whole is the method: fix the target, profile, change one thing, and measure.
 #
 # At that size you would also need three tools that our ladder could do without. You cannot try
 # every size of model, so you choose one by a [scaling law](20_scaling_laws.ipynb). The model does
@@ -1111,15 +1130,15 @@ d2l.recorded_on_a_gpu("23")
 # - Measure the time to a fixed target, with a fixed scorer, and test that the model cannot read
 #   ahead.
 # - That time is the tokens needed, times the FLOPs for each, times the seconds for each FLOP. Gains
-#   multiply, and most of ours came from the first two factors.
+#   multiply, and ours came from the first two factors.
 # - Tune the baseline first. It is the cheapest gain, and the only fair comparison.
 # - Muon, rotary positions and the neighbours' embeddings each learn more from a token. The model
 #   should be no larger than the target needs.
 # - A table adds weights without adding arithmetic, provided that its update is sparse.
 # - Large batches, compiling and 16-bit numbers each have a condition, and our final run, a few
 #   seconds on a CPU, met none of them.
-# - A record belongs to its target. Before you trust a trick, train for longer, and see whether it
-#   lasts.
+# - A record belongs to its target, and counting beats ours. Try the simplest rival first. Before you
+#   trust a trick, train for longer, and see whether it lasts.
 #
 # **Recipe: the record.** This cell needs nothing else from the course. It is section 6's model
 # without the switches. Its last lines train it on Python's own help pages, and let it write. Put

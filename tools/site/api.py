@@ -20,7 +20,7 @@ SECTIONS = {
     "Many workers": "launch script_of WorkerError",
     "Plots and tables": """Table format_seconds progress set_style legend_beside plain_ticks
         plot_spread draw_graph""",
-    "Checks": "expect check",
+    "Checks": "expect check claim",
     "The book's names": """get_data_ch11 load_array download train_ch11 train_concise_ch11 linreg
         squared_loss evaluate_loss load_data_fashion_mnist accuracy evaluate_accuracy_gpu train_ch6
         plot set_figsize use_svg_display Animator train_2d show_trace_2d try_gpu Benchmark
