@@ -63,8 +63,8 @@ def _note_where_we_are(folder: Path) -> None:
     _leave(folder / "stack", "".join(traceback.format_stack(frame)).encode())
 
 
-def main(script: str, folder: Path, when: float) -> None:
-    near_the_deadline = threading.Timer(when - time.time(), _note_where_we_are, [folder])
+def main(script: str, folder: Path, seconds: float) -> None:
+    near_the_deadline = threading.Timer(seconds, _note_where_we_are, [folder])
     near_the_deadline.daemon = True
     near_the_deadline.start()
     try:
@@ -106,6 +106,6 @@ if __name__ == "__main__":
     threading.Thread(target=_die_with, args=(int(sys.argv[4]),), daemon=True).start()
     _take_children_along()
     _keep_remarks(Path(sys.argv[2]))
-    main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))
+    main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]) - time.time())
     _wait_for_the_rest(Path(sys.argv[2]))
     gc.freeze()  # or Python would search a whole framework for garbage as it exits
