@@ -17,7 +17,7 @@ jobs:
   linux:
     name: Linux, everything
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     env:
       CHROMIUM: /usr/bin/google-chrome # the runner's own
       PIP_NO_CACHE_DIR: "1" # PyTorch's CUDA libraries leave little room for a second copy
