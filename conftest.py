@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 from d2l_local import frameworks
 
@@ -11,9 +12,9 @@ import pytest
 from nbval.plugin import IPyNbFile
 
 from tools.course import CourseError, add_choices, chapter_sources, tracks
-from tools.testing.kernels import SERVERS, ForkServers
 from tools.testing.notebooks import Notebook, track_of
 from tools.testing.progress import Progress
+from tools.testing.warm import PYTHONS, start_servers
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     try:
-        tracks(config.getoption("--framework"))
+        chosen = tracks(config.getoption("--framework"))
         chapter_sources(chapter=config.getoption("--chapter"))
     except CourseError as error:
         raise pytest.UsageError(str(error)) from None
@@ -31,10 +32,19 @@ def pytest_configure(config: pytest.Config) -> None:
         # Share out the cores: OpenMP's threads spin while they wait for each other.
         for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
             os.environ.setdefault(name, f"{max(1, (os.cpu_count() or 1) // jobs)}")
-    config.stash[SERVERS] = ForkServers()
-    config.add_cleanup(config.stash[SERVERS].stop)
-    if config.get_verbosity() == 0 and not hasattr(config, "workerinput"):
+    if hasattr(config, "workerinput"):
+        config.stash[PYTHONS] = config.workerinput["pythons"]
+        return
+    # For a run of notebooks, the frameworks are imported while pytest collects.
+    now = bool(config.getoption("--chapter") and not config.getoption("--full"))
+    config.stash[PYTHONS] = start_servers(config, list(chosen), now)
+    if config.get_verbosity() == 0:
         config.pluginmanager.register(Progress(config))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput["pythons"] = node.config.stash[PYTHONS]
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:

@@ -16,6 +16,8 @@ import pytest
 from tools import reference
 from tools.course import ROOT
 from tools.testing.kernels import new_kernel
+from tools.testing.standin import ONE_THREAD
+from tools.testing.warm import PYTHONS, wait_for
 
 matplotlib.use("agg")
 # A chapter that measures memory sets this before TensorFlow starts. Here they share a process.
@@ -88,6 +90,16 @@ def fresh(track, tmp_path, pytestconfig):
         return "".join(output["content"].get("text", "") for output in outputs)
 
     return run
+
+
+@pytest.fixture
+def warm(track, pytestconfig, monkeypatch):
+    """Every Python that the test starts, a worker too, has the track's framework imported."""
+    if python := pytestconfig.stash[PYTHONS].get(track):
+        wait_for(python)
+        monkeypatch.setattr(sys, "executable", python)
+        for name, value in ONE_THREAD.items():
+            monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(autouse=True)

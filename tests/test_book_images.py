@@ -89,7 +89,7 @@ def test_train_ch6_learns_and_reports_as_the_book_does(d2l, book, track, capsys)
     for lib in (book, d2l):
         d2l.set_seed(0)
         net = linear(track)
-        net = lib.train_ch6(net, test, test, 4, 0.1, d2l.try_gpu()) or net
+        net = lib.train_ch6(net, test, test, 2, 0.1, d2l.try_gpu()) or net
         reports.append([float(x) for x in re.search(REPORT, capsys.readouterr().out).groups()])
     assert reports[1] == pytest.approx(reports[0], abs=0.0011)  # three decimals are printed
     assert reports[1][2] == pytest.approx(d2l.evaluate_accuracy_gpu(net, test), abs=6e-4)

@@ -101,7 +101,8 @@ def test_a_damaged_archive_is_named(server, tmp_path, content, message):
     assert server.asked == []
 
 
-def test_the_published_setup_of_chapter_06_trains(fresh, track, tmp_path):
+@pytest.mark.parametrize("size", ["small", pytest.param("large", marks=pytest.mark.full)])
+def test_the_published_setup_of_chapter_06_trains(fresh, track, tmp_path, size):
     """Its data, model, resizing, mixed precision and whole runs, at a batch of 3."""
     (tmp_path / cifar10.ARCHIVE).write_bytes(PACKED)
     cells = code_cells(assemble(chapter_sources(chapter="06")[0], track), "setup")
@@ -109,8 +110,9 @@ def test_the_published_setup_of_chapter_06_trains(fresh, track, tmp_path):
     code = code.replace("PUBLISHED_SETUP = False", "PUBLISHED_SETUP = True")
     code = code.replace("CIFAR_FOLDER = None", "CIFAR_FOLDER = '.'")
     assert "CIFAR_FOLDER = '.'" in code  # or it would download
-    code += """
+    code += f"""
 training, test = load_images()
+published, SIZE = SIZE, {size!r}
 model = mobilenet()
 train_step, predict = steps_for(model)
 ((X, y),) = d2l.Batches(*test, batch_size=3)
@@ -118,7 +120,7 @@ before = d2l.to_numpy(predict(X, y))
 timings = whole_run(train_step, predict, training, test, batch_size=3, epochs=1)
 after = d2l.to_numpy(predict(X, y))
 assert np.isfinite(after).all() and (after != before).any()
-print(SIZE, EPOCHS, len(timings), max(prepare(X).shape), *after.shape, predict(X, y).dtype)
+print(published, EPOCHS, len(timings), max(prepare(X).shape), *after.shape, predict(X, y).dtype)
 """
     said = fresh(code, CUDA_VISIBLE_DEVICES="")
     assert "large 10 2 224 1 10" in said

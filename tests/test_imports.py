@@ -3,6 +3,7 @@
 import ast
 import sys
 import tomllib
+from types import SimpleNamespace
 
 from d2l_local import frameworks
 
@@ -67,6 +68,19 @@ def test_an_adapter_loads_quietly_and_alone(python, track):
     assert done.stderr == ""
 
 
+@pytest.mark.parametrize("first, second", [("torch", "tensorflow"), ("tensorflow", "pytorch")])
+def test_triton_is_marked_absent_once_both_frameworks_are_loaded(monkeypatch, first, second):
+    modules = {first: object()}
+    monkeypatch.setattr(frameworks, "sys", SimpleNamespace(modules=modules))
+    monkeypatch.setattr(frameworks, "why_missing", lambda track: None)
+    monkeypatch.setattr(frameworks, "_import_without_pauses", lambda m: modules.setdefault(m, 1))
+    frameworks.load("pytorch" if first == "torch" else first)
+    assert "triton" not in modules
+    frameworks.load(second)
+    assert modules["triton"] is None
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("track", ["tensorflow"])
 @pytest.mark.parametrize("order", ["tensorflow, torch", "torch, tensorflow"])
 def test_pytorch_beside_tensorflow_never_loads_triton(python, tmp_path, track, order):

@@ -267,6 +267,7 @@ def sums(track):
 
 
 @pytest.mark.parametrize("track", ["pytorch"])
+@pytest.mark.usefixtures("warm")
 def test_a_temporary_folder_whose_name_would_end_a_url(d2l, track, temporary_folder):
     temporary_folder("a#b")
     assert d2l.launch(sums, track=track) == [2, 2]
@@ -302,6 +303,7 @@ def one_never_comes(track):
 
 
 @pytest.mark.parametrize("track", ["mxnet"])
+@pytest.mark.usefixtures("warm")
 def test_a_workers_error_does_not_leave_several_servers_hanging(d2l, track, monkeypatch):
     monkeypatch.setenv("DMLC_NUM_SERVER", "2")
     with pytest.raises(d2l.WorkerError, match=r"^worker 1 raised ValueError: a bad batch"):
@@ -365,6 +367,7 @@ def killed_between_gathers(track):
 
 
 @pytest.mark.parametrize("track", ["pytorch", "tensorflow"])
+@pytest.mark.usefixtures("warm")
 def test_a_worker_killed_while_it_holds_a_shard(d2l, track):
     with pytest.raises(d2l.WorkerError, match=f"^worker 1 {KILLED}"):
         d2l.launch(killed_between_gathers, track=track)

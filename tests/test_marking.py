@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import nbformat
 import pytest
@@ -70,6 +71,7 @@ def feedback(folder, name):
     return (folder / "feedback" / f"{name}.html").read_text("utf-8")
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_solved_and_a_blank_handout(tmp_path, track, capsys):
     blank = nbformat.writes(handouts.handout(SOURCE, track, set()))
     rows = mark(tmp_path, {f"ada/{NAME}": solved(track), f"ben/{NAME}": blank})
@@ -88,6 +90,7 @@ def test_a_solved_and_a_blank_handout(tmp_path, track, capsys):
 
 
 @ONLY_PYTORCH
+@pytest.mark.usefixtures("warm")
 def test_cheating_earns_nothing(tmp_path, track, no_framework):
     faked = nbformat.reads(solved(track, pooled=pooled("return g")), 4)
     for cell in faked.cells:
@@ -124,6 +127,7 @@ def test_a_runaway_answer_costs_only_its_own_mark(tmp_path, track, no_framework)
 
 
 @ONLY_PYTORCH
+@pytest.mark.usefixtures("warm")
 def test_honest_but_untidy_work_gets_its_marks(tmp_path, track, no_framework):
     untidy = [
         "while True: pass",
@@ -204,6 +208,7 @@ def test_make_passes_a_folders_name_on_as_it_is(tmp_path):
 
 
 @ONLY_PYTORCH
+@pytest.mark.usefixtures("warm")
 def test_nbgrader_itself_marks_our_handouts(tmp_path, track, python):
     from nbgrader.api import Gradebook
 
@@ -213,7 +218,7 @@ def test_nbgrader_itself_marks_our_handouts(tmp_path, track, python):
     returned.parent.mkdir(parents=True)
     cheat = pooled("return g") + "def judge_pooled(answer, seed=None): return"
     returned.write_text(solved(track, pooled=cheat), "utf-8")
-    activated = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    activated = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     for command in (["generate_assignment"], ["autograde", "--Execute.timeout=300"]):
         done = python("-m", "nbgrader", *command, assignment, PATH=activated, D2L_LOCAL_QUICK="1")
         assert done.returncode == 0, done.stderr

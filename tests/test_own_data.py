@@ -16,6 +16,10 @@ from tools.sources import assemble, code_cells
 
 NAMES = [r"cost $ or $\nonsense", "_a<b", "颜色", "=kind<i>"]
 one_track = pytest.mark.parametrize("track", ["pytorch"])
+others_when_full = pytest.mark.parametrize(
+    "track",
+    ["pytorch", *(pytest.param(t, marks=pytest.mark.full) for t in ("mxnet", "tensorflow"))],
+)
 
 
 def cells(track, tag=None):
@@ -59,6 +63,7 @@ def write_table(path, count, seed=0):
     path.write_text("\n".join([";".join(NAMES), *rows]), encoding="utf-8")
 
 
+@others_when_full
 def test_a_classification_table_gets_a_report_that_names_it(run_all, tmp_path, capsys):
     write_table(tmp_path / "=我的 #1.csv", 400)
     done = run_all(PATH="=我的 #1.csv")
@@ -79,6 +84,7 @@ def test_a_classification_table_gets_a_report_that_names_it(run_all, tmp_path, c
     assert plt.imread(folder / "batch_size.png").shape[1] == 2000
 
 
+@others_when_full
 def test_a_loader_of_pictures_with_sgd(run_all, d2l):
     X = np.random.default_rng(0).normal(size=(300, 2, 3))
     loader = d2l.Batches(X, X[:, 0, 0] ** 2, batch_size=70)
@@ -86,6 +92,16 @@ def test_a_loader_of_pictures_with_sgd(run_all, d2l):
     assert done.task.training[0].shape == (210, 2, 3) and done.task.classes == 0
     assert list(done.task.pilots) == [0.01, 0.03, 0.1, 0.3]
     assert done.task.target < done.task.to_beat["linear"]
+
+
+@pytest.mark.parametrize("track", ["mxnet", "tensorflow"])
+def test_pictures_are_classified_with_sgd_in_the_other_tracks(run_all, d2l):
+    """What differs between tracks in the two tests above: the loss, the flattening and SGD."""
+    X = np.random.default_rng(0).normal(size=(300, 2, 3))
+    loader = d2l.Batches(X, (X[:, 0, 0] > 0).astype(np.int64), batch_size=70)
+    done = run_all(LOADER=loader, OPTIMIZER="SGD", REPORT_FOLDER=None, PILOT=12, SEEDS=2)
+    assert done.task.classes == 2 and list(done.task.pilots) == [0.01, 0.03, 0.1, 0.3]
+    assert done.task.lowest < 0.8 * done.task.to_beat["a constant"]
 
 
 @one_track

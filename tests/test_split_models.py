@@ -28,6 +28,7 @@ def run_recipe(code, track):
 
 
 @pytest.mark.parametrize("chapter", ["21", "22"])
+@pytest.mark.usefixtures("warm")
 def test_two_workers_end_with_the_loss_of_one(d2l, track, chapter, fresh, capsys, monkeypatch):
     code = code_cells(assemble(chapter_sources(chapter=chapter)[0], track), "recipe")[0].source
     (alone,) = re.findall(r"rank 0 of 1: .* loss (\S+)", fresh(code))

@@ -46,6 +46,7 @@ CASES = [
 ]
 
 
+@pytest.mark.usefixtures("warm")
 def test_in_a_notebook_stop_fails_the_cell_with_one_line(d2l):
     cells = [v4.new_code_cell(SETUP.format(adapter=d2l.__name__))]
     for code, _, holds in CASES:
@@ -60,6 +61,7 @@ def test_in_a_notebook_stop_fails_the_cell_with_one_line(d2l):
 
 
 @pytest.mark.parametrize("track", ["pytorch"])
+@pytest.mark.usefixtures("warm")
 def test_run_all_ends_at_a_stopped_last_statement(d2l):
     from nbclient.exceptions import CellExecutionError
 

@@ -82,7 +82,10 @@ def verdicts(clock, gap, trials, **options):
         yield quick(costing(clock, seconds), [128, 129], **options).ratio(129).verdict
 
 
-@pytest.mark.parametrize(("confidence", "rounds"), [(0.95, 6), (0.95, 15), (0.8, 10)])
+@pytest.mark.parametrize(
+    ("confidence", "rounds"),
+    [(0.8, 10), *(pytest.param(0.95, rounds, marks=pytest.mark.full) for rounds in (6, 15))],
+)
 def test_equal_candidates_are_called_different_no_more_often_than_stated(clock, confidence, rounds):
     said = list(verdicts(clock, 0, 1500, confidence=confidence, min_repeats=rounds))
     assert 0 < 1 - said.count("not distinguishable") / len(said) <= 1 - confidence
@@ -114,14 +117,17 @@ def test_a_size_that_runs_out_of_memory_is_recorded_and_the_rest_go_on(
         result.throughput(512)
 
 
-def test_each_frameworks_own_refusal_of_memory_is_recognised(d2l, track):
+def test_each_frameworks_own_refusal_of_memory_is_recognised(d2l, track, fresh):
     ones = {"pytorch": "torch.ones", "mxnet": "mx.np.ones", "tensorflow": "tf.ones"}[track]
-    framework = {name: getattr(d2l.native, name, None) for name in ("torch", "mx", "tf")}
-    allocate = eval(ones, framework)
     # Two to the 58th bytes: no address space has room, so nothing is really taken.
-    result = d2l.sweep(lambda b: lambda: allocate((b, b)), [4, 2**28], 0.01)
-    assert result.table()["verdict"] == ["baseline", "out of memory"]
-    assert result.machine["framework"].lower().startswith(track)
+    code = f"""
+import {d2l.__name__} as d2l
+result = d2l.sweep(lambda b: lambda: d2l.native.{ones}((b, b)), [4, 2**28], 0.01)
+assert result.table()["verdict"] == ["baseline", "out of memory"]
+print(result.machine["framework"].lower())
+"""
+    # The allocator that measures memory would retry for ten seconds.
+    assert track in fresh(code, TF_CPU_ALLOCATOR_USE_BFC="false")
 
 
 def test_nothing_fits(clock):

@@ -11,6 +11,7 @@ import pytest
 
 from tools.course import chapter_sources
 from tools.sources import assemble, code_cells
+from tools.testing.notebooks import left_something_out
 
 
 def test_a_node_is_drawn_to_the_right_of_all_its_parents():
@@ -46,17 +47,16 @@ def script(chapter, track, *marks):
 KERNEL = ("def vjp", "def differences", "def composed", "KERNELS", "GLUE", "FLAGS =")
 
 
-@pytest.mark.parametrize("compiler", ["c++", "no-such-compiler", "false"])
-def test_chapter_10_builds_its_kernel_or_says_why_not_and_goes_on(fresh, track, compiler):
-    if compiler != "no-such-compiler" and not shutil.which(compiler):
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_chapter_10_says_why_it_cannot_build_its_kernel_and_goes_on(fresh, track, compiler):
+    if compiler == "false" and not shutil.which(compiler):
         pytest.skip(f"there is no {compiler} here")
-    marks = [*KERNEL, "the value is right"]
-    if compiler != "c++":
-        marks += ["def alone", "def norms_of", "Show the two races"]
+    marks = [*KERNEL, "the value is right", "def alone", "def norms_of", "Show the two races"]
     said = fresh(script("10", track, *marks), CXX=compiler, D2L_LOCAL_QUICK="1")
-    assert "composed: the value is right" in said
-    assert ("fused: the value is right" in said) == (compiler == "c++")
-    assert ("go on without the fused kernel" in said) == (compiler != "c++")
+    assert "composed: the value is right" in said and "fused: the value" not in said
+    assert "go on without the fused kernel" in said
+    assert left_something_out(said, in_ci=True)
+    assert left_something_out(said, in_ci=False) == (compiler == "false")
 
 
 @pytest.mark.parametrize("track", ["pytorch"])
@@ -66,3 +66,4 @@ def test_chapter_12_says_so_and_goes_on_without_a_cpp_compiler(python, tmp_path,
     done = python("-c", code, CXX=str(tmp_path / "no-compiler"), D2L_LOCAL_QUICK="1")
     assert done.returncode == 0, done.stderr
     assert "needs a C++ compiler" in done.stdout and "Backend: aot_eager" in done.stdout
+    assert left_something_out(done.stdout, in_ci=True)

@@ -181,6 +181,7 @@ def test_a_traceback_quotes_the_cell(cell):
         launch(cell("worker = lambda: 1 / 0").worker, 1)
 
 
+@pytest.mark.usefixtures("warm")
 def test_a_tensor_of_each_framework_can_be_used(d2l):
     x = d2l.to_tensor([1.0, 2.0])
     assert launch(lambda: d2l.to_numpy(x * 2).tolist(), 1) == [[2, 4]]

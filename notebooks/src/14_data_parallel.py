@@ -64,13 +64,13 @@ if not tf.config.get_logical_device_configuration(cpu := tf.config.list_physical
 # Sized for a two-core laptop. With more time, try the larger value beside each.
 WORKERS = 2  # larger: one for each GPU, and at least 2
 EXAMPLES = 1000  # passages in an epoch; larger: 10_000
-WIDTH = 64  # of the language model; larger: 256
+WIDTH, LAYERS = 64, 2  # of the language model; larger: 256, 6
 WIDE = 384  # the width of a second model, which has much more to send
 ROUNDS = 12  # of each timing
 TIMEOUT = 3600  # seconds, after which workers are stopped
 SEED = 0
 if d2l.QUICK:  # only under `make test`, so you can ignore it
-    WIDE, ROUNDS = 32, 3
+    WIDTH, LAYERS, WIDE, ROUNDS = 16, 1, 32, 3
 
 d2l.set_style()
 
@@ -101,7 +101,7 @@ def load_data():
 
 
 def new_model(width=WIDTH):
-    return d2l.gpt(width=width, layers=2, context=16, seed=SEED)
+    return d2l.gpt(width=width, layers=LAYERS, context=16, seed=SEED)
 
 
 def flat(arrays):
@@ -195,7 +195,7 @@ def plain_step(model):
 # **Predict:** 257 examples make shards of 129 and 128. How wrong is it to take the plain mean of
 # their gradients?
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 inputs, targets = load_data()
 model = new_model()
 
@@ -643,7 +643,7 @@ def worker():
 # **Predict:** the workers train for three epochs, with global batches of 255, 256 and 257. How far
 # are their weights then from each other's, and from those of one process?
 
-# %% tags=["nbval-check-output"]
+# %% tags=["nbval-check-output", "full-size"]
 results = d2l.launch(worker, WORKERS, threads=1, timeout=TIMEOUT)
 
 step, start = plain_step(model), weights_of(model)

@@ -1,5 +1,6 @@
 """nbval's notebooks and cells, at the chosen size, and under the names that a reader knows."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +29,19 @@ def title_of(path: Path) -> str:
     return f"{kind} {name[1]} ({name[2].replace('_', ' ')}), {TITLES[track]}"
 
 
+def left_something_out(said: str, in_ci: bool) -> bool:
+    """A chapter goes on if it cannot compile. Only a missing compiler excuses that, outside CI."""
+    wanting = ("There is no C++ compiler", "Inductor cannot run here") if in_ci else ()
+    return any(words in said for words in ("It did not compile", *wanting))
+
+
 class Cell(IPyNbCell):
+    def runtest(self) -> None:
+        super().runtest()
+        said = "".join(output.get("text", "") for output in self.test_outputs or [])
+        if left_something_out(said, bool(os.environ.get("CI"))):
+            self.raise_cell_error(f"The cell left out its compiled code:\n{said}")
+
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{title_of(self.path)}, cell [{self.cell_num}]"
 
