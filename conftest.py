@@ -29,9 +29,11 @@ def pytest_configure(config: pytest.Config) -> None:
     except CourseError as error:
         raise pytest.UsageError(str(error)) from None
     if (jobs := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))) > 1:
+        import joblib
+
         # Share out the cores: OpenMP's threads spin while they wait for each other.
         for name in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
-            os.environ.setdefault(name, f"{max(1, (os.cpu_count() or 1) // jobs)}")
+            os.environ.setdefault(name, f"{max(1, joblib.cpu_count() // jobs)}")
     if hasattr(config, "workerinput"):
         config.stash[PYTHONS] = config.workerinput["pythons"]
         return

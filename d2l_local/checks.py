@@ -5,7 +5,7 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
-from d2l_local.arguments import to_numpy
+from d2l_local.core.arguments import to_numpy
 
 import numpy as np
 
@@ -32,7 +32,8 @@ def check(answer: Any, judge: Callable[[Any], Any], *, strict: bool = False) -> 
     """
     try:
         ruling = judge(answer)
-        if ruling is not None and _is_false(ruling):
+        compared = isinstance(ruling, bool) or "bool" in str(getattr(ruling, "dtype", ""))
+        if compared and not to_numpy(ruling).all():
             raise AssertionError("the judge returned False")
     except (Exception, SystemExit) as error:
         if isinstance(error, NotImplementedError):
@@ -46,14 +47,6 @@ def check(answer: Any, judge: Callable[[Any], Any], *, strict: bool = False) -> 
         print(verdict)
     else:
         print("correct")
-
-
-def _is_false(ruling: Any) -> bool:
-    """A comparison gives a bool, or an array or a tensor of them."""
-    if not isinstance(ruling, bool) and not hasattr(ruling, "dtype"):
-        return False
-    values = to_numpy(ruling)
-    return values.dtype == bool and not values.all()
 
 
 def expect(what: str, got: Any, want: Any, *, rtol: float = 1e-5, atol: float = 0) -> None:

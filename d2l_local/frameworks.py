@@ -1,48 +1,23 @@
-"""Load a framework, or say why it cannot be loaded and what to do about it.
+"""Load a framework, or say why it cannot be loaded and what to do about it."""
 
-The set-up script uses this module before anything is installed, so it imports only the
-standard library at the top.
-"""
-
-import gc
-import importlib.util
+import importlib.util  # and only the standard library, because set-up uses this module
 import os
 import platform
+import re
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 # The name of each track (its notebook folder and its extra), and the module that it imports.
 TRACKS = {"pytorch": "torch", "mxnet": "mxnet", "tensorflow": "tensorflow"}
 TITLES = {"pytorch": "PyTorch", "mxnet": "MXNet", "tensorflow": "TensorFlow"}
 
 
-def macos_version() -> int | None:
-    release = platform.mac_ver()[0] if sys.platform == "darwin" else ""
-    return int(release.split(".")[0]) if release else None
-
-
-def why_nothing_fits() -> str | None:
-    """What to do, if the libraries that every track needs have no builds for this system."""
-    if sys.version_info[:2] >= (3, 15):
-        return "Use Python 3.11 to 3.14, as in `make setup PYTHON=python3.12`"
-    if sys.maxsize < 2**32:
-        return "Use a 64-bit Python"
-    if sys.platform == "win32" and platform.machine() == "ARM64" and "AMD64" not in sys.version:
-        return "On Arm Windows, use the x64 Python, which Windows emulates, or use WSL"
-    if (macos_version() or 12) < 12:
-        return "It needs macOS 12 or later"
-    if sys.platform == "linux":
-        library, release = platform.libc_ver()
-        if library != "glibc" or tuple(map(int, release.split(".")[:2])) < (2, 28):
-            return "It needs a Linux with glibc 2.28 or later, such as Ubuntu 20.04"
-    return None
-
-
 def why_unsupported(track: str) -> str | None:
     """Why the track cannot be installed on this Python and machine, or None if it can."""
     version = sys.version_info[:2]
-    if reason := why_nothing_fits():
-        reason = f"cannot be set up here. {reason}"
-    elif track != "mxnet" and (sys.platform, platform.machine()) == ("darwin", "x86_64"):
+    if track != "mxnet" and (sys.platform, platform.machine()) == ("darwin", "x86_64"):
         reason = "no longer has builds for Intel Macs (on Apple Silicon, use an arm64 Python)"
     elif track == "mxnet" and (sys.platform == "win32" or platform.machine() != "x86_64"):
         reason = "is retired, and its last release runs only on x86-64 Linux and macOS"
@@ -72,31 +47,40 @@ def load(track: str) -> None:
         raise ModuleNotFoundError(reason, name=module)
     try:
         if track == "mxnet":
-            _prepare_numpy_for_mxnet()
+            numpy = importlib.import_module("numpy")
+            if not numpy.__version__.startswith("1."):
+                raise ImportError(f"it needs NumPy 1.26, and this is NumPy {numpy.__version__}")
+            vars(numpy).setdefault("bool", bool)  # an alias that MXNet uses and NumPy 1.24 dropped
         if track == "tensorflow":
-            # Both silence start-up lines that look like errors. oneDNN's is a warning that it
-            # reorders sums from run to run, and the course wants repeatable numbers.
-            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-            os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-        _import_without_pauses(module)
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # start-up lines look like errors
+            os.environ["KERAS_BACKEND"] = "tensorflow"
+        noise = b"absl::InitializeLog|oneDNN custom operations are on"
+        with without_log(noise) if track == "tensorflow" else nullcontext():
+            importlib.import_module(module)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise ImportError(f"{TITLES[track]} won't load ({cause}). {_advice(track)}") from error
+    keras = sys.modules.get("keras") if track == "tensorflow" else None
+    if keras and (backend := keras.config.backend()) != "tensorflow":
+        advice = "Restart Python, and import the adapter before Keras."
+        raise ImportError(f"Keras is already loaded with KERAS_BACKEND={backend}. {advice}")
     if "torch" in sys.modules and "tensorflow" in sys.modules:
         # PyTorch's CUDA builds load Triton when an optimizer is made, and loading it after
         # TensorFlow crashes the process. Marked as absent, it is done without.
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
 
-def _import_without_pauses(module: str) -> None:
-    """An import makes many objects and little garbage, so looking for garbage only slows it."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        importlib.import_module(module)
-    finally:
-        if was_collecting:
-            gc.enable()
+@contextmanager
+def without_log(pattern: bytes) -> Iterator[None]:
+    """Drop these lines from what C++ writes as errors. The rest is shown when the block ends."""
+    with tempfile.TemporaryFile() as log, open(os.dup(2), "wb") as stderr:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            log.seek(0)
+            stderr.writelines(line for line in log if not re.search(pattern, line))
 
 
 def _advice(track: str) -> str:
@@ -104,11 +88,3 @@ def _advice(track: str) -> str:
         f"In the course folder, run `make setup FRAMEWORK={track}`, or "
         f'`pip install -c constraints.txt -e ".[{track}]"`, then restart Python.'
     )
-
-
-def _prepare_numpy_for_mxnet() -> None:
-    import numpy
-
-    if int(numpy.__version__.split(".")[0]) >= 2:
-        raise ImportError(f"it needs NumPy 1.26, and this is NumPy {numpy.__version__}")
-    vars(numpy).setdefault("bool", bool)  # an alias that MXNet uses and NumPy 1.24 dropped

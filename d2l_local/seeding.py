@@ -1,8 +1,11 @@
 """Randomness that is the same in every framework, because it comes from NumPy."""
 
 import random
+from collections.abc import Callable
+from typing import Any
 
-from d2l_local.arguments import whole_number
+from d2l_local.core import batches
+from d2l_local.core.arguments import whole_number
 
 import numpy as np
 
@@ -10,11 +13,12 @@ import numpy as np
 _streams = {"order": np.random.SeedSequence(), "weights": np.random.SeedSequence()}
 
 
-def set_seed(seed: int) -> None:
-    """Seed batch orders, initial weights, and Python's and NumPy's global generators."""
+def set_seed(seed: int, *, seeder: Callable[[int], Any] = int) -> None:
+    """Seed batch orders, initial weights, and Python's, NumPy's and the framework's generators."""
     seed = whole_number("seed", seed, least=0)
     np.random.seed(seed)
     random.seed(seed)
+    seeder(seed)
     _streams["order"], _streams["weights"] = np.random.SeedSequence(seed).spawn(2)
 
 
@@ -30,3 +34,13 @@ def initial_weights(
 ) -> np.ndarray:
     """Normal float32 weights with mean 0, as a NumPy array for any framework to copy."""
     return generator("weights", seed).normal(0, std, shape).astype(np.float32)
+
+
+class Batches(batches.Batches):
+    """Minibatches of NumPy arrays, whose order follows `set_seed`."""
+
+    def generator(self, seed: int | None) -> np.random.Generator:
+        return generator("order", seed)
+
+    def as_in_the_book(self) -> Any:
+        return self

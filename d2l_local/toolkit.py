@@ -1,86 +1,51 @@
-"""The names that every adapter passes on unchanged."""
+"""The names that every adapter passes on, once it has filled in its framework's parts."""
 
-from d2l_local.arguments import to_numpy
-from d2l_local.book.data import DATA_HUB, DATA_URL, download
-from d2l_local.book.images import accuracy
-from d2l_local.book.plotting import Animator, plot, set_figsize, use_svg_display
-from d2l_local.book.regression import Accumulator
-from d2l_local.book.timing import Benchmark
-from d2l_local.book.traces import train_2d
-from d2l_local.checks import QUICK, check, claim, expect
-from d2l_local.data import (
-    AIRFOIL_COLUMNS,
-    CIFAR_CLASSES,
-    FASHION_CLASSES,
-    load_airfoil,
-    load_cifar10,
-    load_fashion_mnist,
+from d2l_local.adapting import to_tensor
+from d2l_local.book.helpers import (
+    DATA_HUB,
+    DATA_URL,
+    Accumulator,
+    Benchmark,
+    download,
+    get_data_ch11,
+    load_array,
 )
-from d2l_local.data.airfoil import airfoil_path
-from d2l_local.data.recorded import recorded_on_a_gpu
-from d2l_local.data.slow import SlowBatches
+from d2l_local.book.images import accuracy, load_data_fashion_mnist
+from d2l_local.book.plotting import (
+    Animator,
+    plot,
+    set_figsize,
+    show_trace_2d,
+    train_2d,
+    use_svg_display,
+)  # fmt: skip
+from d2l_local.book.regression import evaluate_loss, train_ch11
+from d2l_local.checks import QUICK, check, claim, expect
+from d2l_local.core.arguments import to_numpy
+from d2l_local.core.train import train
+from d2l_local.data.airfoil import AIRFOIL_COLUMNS, airfoil_path, load_airfoil
+from d2l_local.data.cifar10 import CIFAR_CLASSES, load_cifar10
+from d2l_local.data.fashion_mnist import FASHION_CLASSES, load_fashion_mnist
+from d2l_local.data.files import load_recorded, recorded_on_a_gpu
+from d2l_local.data.loaders import SlowBatches
 from d2l_local.data.table.loader import load_table
-from d2l_local.data.text import Vocabulary, load_austen, load_text
+from d2l_local.data.text import Vocabulary, load_austen, load_text, text_batches
 from d2l_local.display.graphs import draw_graph
+from d2l_local.display.history import History, plot_histories
 from d2l_local.display.live import progress
 from d2l_local.display.style import legend_beside, plain_ticks, plot_spread, set_style
 from d2l_local.display.tables import Table, format_seconds
-from d2l_local.measure.machine import cache_sizes
-from d2l_local.measure.process import bytes_sent, peak_memory
-from d2l_local.seeding import initial_weights
-from d2l_local.training.history import History, plot_histories
-from d2l_local.training.rules import descend
-from d2l_local.workers.launcher import WorkerError
+from d2l_local.measure.benchmark import benchmark, compare
+from d2l_local.measure.machine import bytes_sent, cache_sizes, describe_machine, peak_memory
+from d2l_local.measure.profile import profile
+from d2l_local.measure.sweep import sweep
+from d2l_local.models.gpt import gpt
+from d2l_local.models.mobilenet import mobilenet_v3
+from d2l_local.rules import descend
+from d2l_local.seeding import initial_weights, set_seed
+from d2l_local.workers.launcher import WorkerError, launch
 from d2l_local.workers.script import script_of
 
 import matplotlib.pyplot as plt
 
-__all__ = [
-    "AIRFOIL_COLUMNS",
-    "CIFAR_CLASSES",
-    "DATA_HUB",
-    "DATA_URL",
-    "FASHION_CLASSES",
-    "QUICK",
-    "Accumulator",
-    "Animator",
-    "Benchmark",
-    "History",
-    "SlowBatches",
-    "Table",
-    "Vocabulary",
-    "WorkerError",
-    "accuracy",
-    "airfoil_path",
-    "bytes_sent",
-    "cache_sizes",
-    "check",
-    "claim",
-    "descend",
-    "download",
-    "draw_graph",
-    "expect",
-    "format_seconds",
-    "initial_weights",
-    "legend_beside",
-    "load_airfoil",
-    "load_austen",
-    "load_cifar10",
-    "load_fashion_mnist",
-    "load_table",
-    "load_text",
-    "peak_memory",
-    "plain_ticks",
-    "plot",
-    "plot_histories",
-    "plot_spread",
-    "plt",
-    "progress",
-    "recorded_on_a_gpu",
-    "script_of",
-    "set_figsize",
-    "set_style",
-    "to_numpy",
-    "train_2d",
-    "use_svg_display",
-]
+numpy = to_numpy  # the book's name for it

@@ -156,6 +156,15 @@ class TensorFlow:
 CLASSIFIERS = {"pytorch": PyTorch, "mxnet": MXNet, "tensorflow": TensorFlow}
 
 
+def with_a_state(d2l, net):
+    """Of the frameworks' own loaders, only tf.data can return to the middle of an epoch."""
+    if not isinstance(net, TensorFlow):
+        rows = net.loader.dataset if isinstance(net, PyTorch) else net.loader._dataset
+        arrays = map(d2l.to_numpy, zip(*(rows[i] for i in range(len(rows))), strict=True))
+        net.loader = d2l.Batches(*arrays, batch_size=32)
+    return net
+
+
 def fit(d2l, net, **options):
     given = {"model": net.model, "validation": net.validation, "plot": False}
     given["metrics"] = {"accuracy": net.accuracy}

@@ -86,5 +86,6 @@ def fake_gpu():
         stack.enter_context(patch("torch.accelerator.current_accelerator", return_value=CUDA))
         stream = SimpleNamespace(is_capturing=lambda: False)
         stack.enter_context(patch("torch.accelerator.current_stream", return_value=stream))
+        stack.enter_context(patch("torch.distributed.is_nccl_available", return_value=True))
         stack.enter_context(patch("torch.compile", lambda model, **_: model))
         yield stack.enter_context(FakeGPU())

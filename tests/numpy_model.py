@@ -1,8 +1,19 @@
 """Linear regression in float64, for the tests to train and to compare against."""
 
+from functools import partial
+
+from d2l_local.core import train as core
+from d2l_local.core.evaluation import means
+from d2l_local.hooks import Hooks
 from d2l_local.seeding import initial_weights
 
 import numpy as np
+
+train = partial(core.train, hooks=Hooks)
+
+
+def evaluate(loss, batches):
+    return means({"loss": loss}, batches)[0]["loss"]
 
 
 class Model:

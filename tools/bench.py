@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import platform
 import sys
 from statistics import median
@@ -10,6 +9,7 @@ from statistics import median
 from d2l_local import frameworks
 from d2l_local.display.tables import Table
 
+import joblib
 from nbformat import v4
 
 from tools import reference
@@ -91,7 +91,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    print(f"{joblib.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     try:
         if not reference.installed():
             raise CourseError(reference.MISSING)

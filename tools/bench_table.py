@@ -15,7 +15,7 @@ import numpy as np
 ONE_RUN = """
 import sys, time, pandas, psutil, d2l_local.data.table.features
 from d2l_local import load_table
-from d2l_local.measure.process import peak_memory
+from d2l_local.measure.machine import peak_memory
 read = {"pandas": pandas.read_csv, "load_table": load_table}[sys.argv[1]]
 before, start = psutil.Process().memory_info().rss, time.perf_counter()
 peak = peak_memory(lambda: read(sys.argv[2]))

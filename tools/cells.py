@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from d2l_local.frameworks import TRACKS
-from d2l_local.old_paths import current_path
 
 import jupytext
 from nbformat import NotebookNode, v4
@@ -82,7 +81,7 @@ def _diagram(alt: str, link: str, source: Path) -> str:
 def _definition(directive: re.Match[str]) -> str:
     """The text of a class or function, or of a module (*), read without importing it."""
     module, name = directive.groups()
-    path = ROOT.joinpath(*current_path(module).split(".")).with_suffix(".py")
+    path = ROOT.joinpath(*module.split(".")).with_suffix(".py")
     text = path.read_text(encoding="utf-8") if path.is_file() else ""
     if name == "*" and text:
         return text.strip()

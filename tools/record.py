@@ -9,15 +9,18 @@ from pathlib import Path
 
 from d2l_local import frameworks
 from d2l_local.checks import QUICK_VARIABLE
-from d2l_local.data.recorded import recorded_folder
+from d2l_local.data.files import recorded_folder
 
 from tools.cells import read_cells, tags_of
-from tools.course import NOTEBOOKS, CourseError, add_choices, chapter_sources, tracks
+from tools.course import NOTEBOOKS, ROOT, CourseError, add_choices, chapter_sources, tracks
 
 # What a `record` cell calls with its results.
 RECORD = """
 def record(name, rows):
-    from d2l_local.data.recorded import save_recorded
+    import sys
+
+    sys.path.append({root!r})
+    from tools.recording import save_recorded
 
     print("Wrote", save_recorded(name, rows, {track!r}, d2l.describe_machine(), {folder!r}))
 """
@@ -27,7 +30,7 @@ def scripts(source: Path, track: str, folder: Path) -> list[str]:
     """A program for each recorded run of a chapter, which writes its CSV file into `folder`."""
     cells = read_cells(source, track)
     start = [cell.source for cell in cells if "setup" in tags_of(cell)]
-    start.append(RECORD.format(track=track, folder=str(folder)))
+    start.append(RECORD.format(track=track, folder=str(folder), root=str(ROOT)))
     return ["\n\n".join([*start, cell.source]) for cell in cells if "record" in tags_of(cell)]
 
 

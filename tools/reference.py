@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import MagicMock, patch
 
 from d2l_local import frameworks
-from d2l_local.book.data import download
+from d2l_local.book.helpers import download
 
 from tools.course import REFERENCE
 

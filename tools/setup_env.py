@@ -13,6 +13,7 @@ from typing import Any
 
 from d2l_local import frameworks
 
+from tools import systems
 from tools.course import REFERENCE, ROOT, CourseError, add_choices, tracks
 
 VENV = ROOT / ".venv"
@@ -61,7 +62,7 @@ def usable_tracks(chosen: list[str], named: str) -> list[str]:
     """Those that fit this Python and machine. It refuses if none does, or a named one doesn't."""
     usable = [track for track in chosen if not frameworks.why_unsupported(track)]
     refused = set(tracks(named) if named else [] if usable else chosen) - set(usable)
-    if reason := frameworks.why_nothing_fits():
+    if reason := systems.why_nothing_fits():
         again = " Delete .venv first." if VENV.exists() else ""
         raise CourseError(f"no framework can be set up here. {reason}.{again}")
     if refused:
@@ -74,7 +75,7 @@ def constraints() -> str:
     if (sys.platform, platform.machine()) == ("darwin", "x86_64"):
         return "--only-binary=:all:\n"
     lines = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines(keepends=True)
-    too_old = (frameworks.macos_version() or 14) < 14  # for the pinned PyTorch
+    too_old = (systems.macos_version() or 14) < 14  # for the pinned PyTorch
     return "".join(line for line in lines if not (too_old and line.startswith("torch==")))
 
 

@@ -22,4 +22,6 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      # TensorFlow's workers run in a network namespace, which Ubuntu forbids by default.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test FULL=1

@@ -28,6 +28,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      # TensorFlow's workers run in a network namespace, which Ubuntu forbids by default.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
 
   elsewhere:
@@ -46,6 +48,7 @@ jobs:
       FRAMEWORK: ${{ matrix.framework }}
       BIN: ${{ startsWith(matrix.system, 'windows') && '.venv/Scripts' || '.venv/bin' }}
       PYTHONUTF8: "1"
+      D2L_LOCAL_OPEN_PORTS: "1" # these systems have no private networks for TensorFlow
     steps:
       - uses: actions/checkout@v5
         with:

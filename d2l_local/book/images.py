@@ -3,16 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from d2l_local.arguments import to_numpy, whole_number
 from d2l_local.book.plotting import Animator
+from d2l_local.core.arguments import size_of, to_numpy, whole_number
+from d2l_local.core.evaluation import Count
+from d2l_local.core.timer import Timer
 from d2l_local.data import fashion_mnist
-from d2l_local.data.batches import Batches
-from d2l_local.measure.timer import Timer
-from d2l_local.training.evaluation import Count
-from d2l_local.training.parts import size_of
+from d2l_local.seeding import Batches
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 SIDE = 28
 
@@ -39,10 +37,11 @@ def share_correct(predict: Callable[[Any], Any], data_iter: Iterable[Any]) -> fl
     return correct / total
 
 
-def fashion_batches(
-    kind: type[Batches], batch_size: int, resize: Any, channel_axis: int, labels: DTypeLike
-) -> tuple[Batches, Batches]:
-    """The training set, shuffled, and the test set. Images are resized a batch at a time."""
+def load_data_fashion_mnist(
+    batch_size: int, resize: Any = None, *, kind: Any = Batches, picture: Any = (1, "int64")
+) -> tuple[Any, Any]:
+    """Shuffled training batches and test batches, of one channel and sides of 28 or `resize`."""
+    channel_axis, labels = picture
     sides = resize if isinstance(resize, tuple | list) else (resize or SIDE,) * 2
     down, across = (_stretch(whole_number("resize", side)) for side in sides)
 
@@ -64,7 +63,7 @@ def fashion_batches(
             f"Using the bundled {train.num_examples:,} of Fashion-MNIST's 60,000 training images. "
             "For all of them, call d2l.load_fashion_mnist(full=True) once."
         )
-    return train, test
+    return train.as_in_the_book(), test.as_in_the_book()
 
 
 def _stretch(side: int) -> np.ndarray:
@@ -89,13 +88,7 @@ class Report:
             print(f"{speed:.1f} examples/sec on {self.device}")
 
 
-def fit(
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    train_iter: Iterable[Any],
-    test_accuracy: Callable[[], float],
-    report: Report,
-    timer: Timer,
-) -> None:
+def fit(step: Any, train_iter: Any, test_accuracy: Any, report: Report, timer: Timer) -> None:
     """`step` returns its batch's losses and scores, which are averaged over each epoch."""
     examples = 0
     for epoch in range(1, report.num_epochs + 1):

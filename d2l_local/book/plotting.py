@@ -1,11 +1,12 @@
-"""The book's plotting calls."""
+"""The book's plotting calls, and its two-dimensional demonstrations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import Any
 
-from d2l_local.arguments import to_numpy
+from d2l_local.core.arguments import to_numpy, whole_number
 from d2l_local.display.live import LiveFigure, notebook_shell
+from d2l_local.display.style import PALETTE
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -120,12 +121,39 @@ def _series(values: Any) -> list[np.ndarray]:
     return list(np.atleast_2d(to_numpy(values)))
 
 
-def _decorate(
-    ax: Axes, xlabel: Any, ylabel: Any, xlim: Any, ylim: Any, xscale: str, yscale: str
-) -> None:
-    ax.set(xlabel=xlabel, ylabel=ylabel, xscale=xscale, yscale=yscale)
-    if xlim is not None:  # a limit that is not given goes on following the data
-        ax.set_xlim(xlim)
-    if ylim is not None:
-        ax.set_ylim(ylim)
+def _decorate(ax: Axes, *settings: Any) -> None:
+    """A limit that is not given goes on following the data."""
+    given = zip(("xlabel", "ylabel", "xlim", "ylim", "xscale", "yscale"), settings, strict=True)
+    ax.set(**{name: value for name, value in reversed([*given]) if value is not None})
     ax.grid(True)
+
+
+START = (-5, -2)
+WINDOW = ((-5.5, 1.0), (-3.0, 1.0))  # where the contours are drawn
+
+
+def train_2d(
+    trainer: Callable[..., Any], steps: int = 20, f_grad: Callable[..., Any] | None = None
+) -> list[tuple[Any, Any]]:
+    """The points that `trainer(x1, x2, s1, s2[, f_grad])` visits; s1 and s2 are its state."""
+    extra = [f_grad] if f_grad else []
+    points, state = [START], [0, 0]
+    for _ in range(whole_number("steps", steps)):
+        x1, x2, *state = trainer(*points[-1], *state, *extra)
+        points.append((x1, x2))
+    print("epoch {}, x1: {:f}, x2: {:f}".format(steps, *_floats(points[-1])))
+    return points
+
+
+def show_trace_2d(f: Callable[..., Any], results: Sequence[Any], *, grid_of: Any = np.copy) -> None:
+    """Draw the points from `train_2d` on the contours of `f`."""
+    set_figsize()
+    ax = plt.gca()
+    ax.plot(*np.transpose([_floats(point) for point in results]), "o-", color=PALETTE[1])
+    grid = np.meshgrid(*(np.linspace(*ends, 66, dtype=np.float32) for ends in WINDOW))
+    ax.contour(*grid, to_numpy(f(*map(grid_of, grid))), colors=PALETTE[0])
+    ax.set(xlabel="x1", ylabel="x2")
+
+
+def _floats(point: Sequence[Any]) -> list[float]:
+    return [float(to_numpy(coordinate).item()) for coordinate in point]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from d2l_local.arguments import whole_number
+from d2l_local.core.arguments import whole_number
 from d2l_local.data.files import bundled
 
 import numpy as np
@@ -10,13 +10,9 @@ import numpy as np
 AIRFOIL_FILE = "airfoil_self_noise.dat"
 AIRFOIL_SHA1 = "d9dfd00ed1ff52487b87aceb5ff20462d8e0801c"
 AIRFOIL_COLUMNS = (
-    "frequency (Hz)",
-    "angle of attack (degrees)",
-    "chord length (m)",
-    "air speed (m/s)",
-    "displacement thickness (m)",
-    "sound pressure level (dB)",
-)
+    "frequency (Hz)", "angle of attack (degrees)", "chord length (m)", "air speed (m/s)",
+    "displacement thickness (m)", "sound pressure level (dB)",
+)  # fmt: skip
 
 
 def airfoil_path() -> Path:

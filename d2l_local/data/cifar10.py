@@ -5,23 +5,15 @@ import os
 import tarfile
 import zlib
 from pathlib import Path
+from typing import Any
 
-from d2l_local.data.files import Split, fetch
+from d2l_local.data.files import Split, as_split, fetch
 
 import numpy as np
 
 CIFAR_CLASSES = (
-    "airplane",
-    "automobile",
-    "bird",
-    "cat",
-    "deer",
-    "dog",
-    "frog",
-    "horse",
-    "ship",
-    "truck",
-)
+    "airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck",
+)  # fmt: skip
 SITE = "https://www.cs.toronto.edu/~kriz"
 ARCHIVE = "cifar-10-binary.tar.gz"
 MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
@@ -41,16 +33,11 @@ def load_cifar10(folder: str | os.PathLike[str] | None = None) -> tuple[Split, S
         source = fetch(f"{SITE}/{ARCHIVE}", MD5, "cifar-10")
     else:
         source = _find(Path(folder).expanduser())
-    contents = _read_folder(source) if source.is_dir() else _read_archive(source)
+    contents = _read(source)
     longest = max(map(len, contents.values()), default=0)
     records = [_records(source, name, contents.get(name), longest) for name in FILES]
-    train, test = (
-        (
-            np.divide(part[:, 1:], 255, dtype=np.float32).reshape(-1, 3, 32, 32),
-            part[:, 0].astype(np.int64),
-        )
-        for part in (np.concatenate(records[:-1]), records[-1])
-    )
+    parts = np.concatenate(records[:-1]), records[-1]
+    train, test = (as_split(part[:, 1:].reshape(-1, 3, 32, 32), part[:, 0]) for part in parts)
     return train, test
 
 
@@ -69,23 +56,16 @@ def _find(folder: Path) -> Path:
     )
 
 
-def _read_folder(folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
-
-
-def _read_archive(path: Path) -> dict[str, bytes]:
-    """Read in memory: nothing is unpacked to the disk."""
-    contents = {}
-    with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
+def _read(path: Path) -> dict[str, bytes]:
+    """A folder's files, or an archive's, of which nothing is unpacked to the disk."""
+    if path.is_dir():
+        return {name: (path / name).read_bytes() for name in FILES if (path / name).is_file()}
     try:
-        with (gzip.open if packed else open)(path, "rb") as stream:
-            with tarfile.open(fileobj=stream, mode="r|") as archive:
-                for member in archive:
-                    name = member.name.rsplit("/", 1)[-1]
-                    if name in FILES and member.isfile() and (part := archive.extractfile(member)):
-                        contents[name] = part.read()
-            stream.read()  # gzip tests its checksum at the end
+        archive: Any
+        with tarfile.open(path) as archive:
+            files = (x for x in archive if x.isfile() and Path(x.name).name in FILES)
+            contents = {Path(x.name).name: archive.extractfile(x).read() for x in files}
+            archive.fileobj.read()  # gzip tests its checksum at the end
     except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is truncated, or is not an archive. Get it again.") from error
     return contents

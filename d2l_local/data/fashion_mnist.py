@@ -4,24 +4,17 @@ import gzip
 import hashlib
 import os
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
-from d2l_local.data.files import Split, bundled, cache_folder, fetch
+from d2l_local.data.files import Split, as_split, bundled, cache_folder, fetch
 
 import numpy as np
 
 FASHION_CLASSES = (
-    "T-shirt/top",
-    "trouser",
-    "pullover",
-    "dress",
-    "coat",
-    "sandal",
-    "shirt",
-    "sneaker",
-    "bag",
+    "T-shirt/top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag",
     "ankle boot",
-)
+)  # fmt: skip
 SUBSET_FILE = "fashion_mnist_subset.npz"
 SUBSET_SHA1 = "b2c05e3b045a9c0d8a64b7ca5e62ddd35018c7d7"
 PARTS = ("train_images", "train_labels", "test_images", "test_labels")
@@ -68,11 +61,7 @@ def load_fashion_mnist(
     else:
         with np.load(bundled(SUBSET_FILE, SUBSET_SHA1)) as archive:
             parts = [archive[name] for name in PARTS]
-    train, test = (
-        (np.divide(images, 255, dtype=np.float32), labels.astype(np.int64))
-        for images, labels in (parts[:2], parts[2:])
-    )
-    return train, test
+    return as_split(*parts[:2]), as_split(*parts[2:])
 
 
 def downloaded() -> Path | None:
@@ -84,9 +73,7 @@ def downloaded() -> Path | None:
 def read_full(folder: str | os.PathLike[str] | None) -> list[np.ndarray]:
     """The four PARTS of the whole data set, as bytes."""
     if folder is None:
-        paths = [
-            fetch(f"{URL}/{name}.gz", md5, "fashion-mnist") for name, (md5, _) in FILES.items()
-        ]
+        paths = [fetch(f"{URL}/{name}.gz", FILES[name][0], "fashion-mnist") for name in FILES]
     else:
         paths = [_find(Path(folder).expanduser(), name) for name in FILES]
     return [_read_idx(path, sha1) for path, (_, sha1) in zip(paths, FILES.values(), strict=True)]
@@ -104,13 +91,9 @@ def _find(folder: Path, name: str) -> Path:
 
 def _read_idx(path: Path, sha1: str) -> np.ndarray:
     content = path.read_bytes()
-    damaged = f"{path} is truncated, or is not Fashion-MNIST's file. Get it again."
-    if content.startswith(b"\x1f\x8b"):  # by content: a browser may unpack it and keep the name
-        try:
-            content = gzip.decompress(content)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(damaged) from error
+    with suppress(EOFError, gzip.BadGzipFile, zlib.error):  # a browser may have unpacked it
+        content = gzip.decompress(content)
     if hashlib.sha1(content).hexdigest() != sha1:
-        raise ValueError(damaged)
+        raise ValueError(f"{path} is truncated, or is not Fashion-MNIST's file. Get it again.")
     shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
     return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)

@@ -1,8 +1,11 @@
-"""Find a data file, bundled or downloaded, and make sure that it is whole."""
+"""Find a data file, bundled, recorded or downloaded, and make sure that it is whole."""
 
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
+
+from d2l_local.display.tables import Table
 
 import numpy as np
 
@@ -10,6 +13,10 @@ PACKAGE = Path(__file__).resolve().parents[1]
 TIMEOUT = 30  # seconds of silence from a server
 
 Split = tuple[np.ndarray, np.ndarray]  # images and their labels
+
+
+def as_split(images: np.ndarray, labels: np.ndarray) -> Split:
+    return np.divide(images, 255, dtype=np.float32), labels.astype(np.int64)
 
 
 def bundled_folder() -> Path:
@@ -44,11 +51,9 @@ def fetch(url: str, md5: str, data_set: str) -> Path:
     import pooch
 
     downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT)
-    name = url.rsplit("/", 1)[-1]
+    name, folder = url.rsplit("/", 1)[-1], cache_folder(data_set)
     try:
-        return Path(
-            pooch.retrieve(url, f"md5:{md5}", name, cache_folder(data_set), downloader=downloader)
-        )
+        return Path(pooch.retrieve(url, f"md5:{md5}", name, folder, downloader=downloader))
     except (OSError, ValueError) as error:  # the errors of requests are OSErrors
         raise OSError(
             f"Could not download {url}: {_cause(error)}. Nothing incomplete was kept. Try again, "
@@ -68,3 +73,34 @@ def _cause(error: Exception) -> str:
     if isinstance(error, ValueError):
         return "its checksum is wrong, so what arrived is a truncated file or an error page"
     return f"the cache cannot be written ({error}); D2L_LOCAL_CACHE names another folder"
+
+
+def recorded_folder() -> Path:
+    return bundled_folder() / "recorded"
+
+
+def load_recorded(name: str, *, framework: str = "pytorch") -> Any:
+    """A recorded run in "pytorch", "mxnet" or "tensorflow", as a pandas DataFrame.
+
+    Its column "machine" says where it ran.
+    """
+    import pandas as pd
+
+    path = recorded_folder() / f"{name}.{framework}.csv"
+    if not path.is_file():
+        names = ", ".join(sorted(other.stem for other in recorded_folder().glob("*.csv"))) or "none"
+        raise FileNotFoundError(
+            f"there is no recorded run {path.stem}. `make record` made: {names}"
+        )
+    return pd.read_csv(path)
+
+
+def recorded_on_a_gpu(chapter: str) -> Table | None:
+    """Say where a chapter's GPU experiment ran, and return its table. None if it has not run."""
+    try:
+        rows = load_recorded(f"{chapter}_gpu")
+    except FileNotFoundError:
+        print(f"This has not been run on a GPU. If you have one: make gpu CHAPTER={chapter}")
+        return None
+    print("Recorded on:", rows.pop("machine")[0])
+    return Table(rows.to_dict("records"))

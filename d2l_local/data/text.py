@@ -1,23 +1,25 @@
 """Text for a language model: Austen or your own, as tokens, in batches of windows."""
 
+import codecs
 import lzma
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from d2l_local.arguments import to_numpy, whole_number
-from d2l_local.data.batches import Batches
+from d2l_local.core.arguments import to_numpy, whole_number
 from d2l_local.data.files import bundled
+from d2l_local.seeding import Batches
 
 import numpy as np
-import webencodings
 
 AUSTEN = {
     "austen_training.txt.xz": "fe0f165a29b243991c6ee93f633c7c6eecd0e6f4",
     "austen_validation.txt.xz": "46fc8e8216f4584d4d7a16536d5012fc965634dd",
 }
+GUTENBERG = r"\*\*\* ?{} OF TH(?:E|IS) PROJECT GUTENBERG.*\n?"  # a line at each end of a book
 SAMPLE_TOKENS = 8192  # that `train` takes the training loss on
 
 
@@ -33,20 +35,27 @@ def load_text(
     """A plain-text file as a training text and a validation text, which is its last part.
 
     A byte-order mark overrules `encoding`. Line ends become "\\n", and accents are composed.
+    Of a Project Gutenberg file, the header and the licence are left out.
     """
+    import webencodings
+
     if not 0 < validation < 1:
         raise ValueError(f"validation is a share of the text, between 0 and 1, not {validation}")
     path = Path(path).expanduser()
+    codec = webencodings.lookup(encoding) or webencodings.Encoding("", codecs.lookup(encoding))
     try:
-        text, _ = webencodings.decode(path.read_bytes(), encoding, errors="strict")
+        text, _ = webencodings.decode(path.read_bytes(), codec, errors="strict")
     except UnicodeDecodeError as error:
+        lines = f"{error.object[: error.start].decode(error.encoding, 'replace')}?".splitlines()
         raise ValueError(
-            f"{path.name} is not {error.encoding} text. Save it as plain text in UTF-8, or name "
-            "its encoding, such as encoding='gb18030' or encoding='cp1252'."
+            f"{path.name} is not {error.encoding} text in line {len(lines)}, at {lines[-1][-20:]!r}"
+            ". Mend that, or name the file's encoding, such as encoding='gb18030' or 'cp1252'."
         ) from None
     if "\0" in text:
         raise ValueError(f"{path.name} holds zero bytes. Save it as plain text in UTF-8.")
     text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+    opening, *books = re.split(GUTENBERG.format("START"), text)
+    text = "".join(re.split(GUTENBERG.format("END"), book)[0] for book in books or [opening])
     cut = round(len(text) * (1 - validation))
     if not 0 < cut < len(text):
         raise ValueError(f"{path.name} has {len(text)} characters, which is too few to split")
@@ -70,9 +79,7 @@ class Vocabulary:
         try:
             return np.fromiter(map(self._tokens.__getitem__, text), np.int64, len(text))
         except KeyError as error:
-            raise ValueError(
-                f"{error} is not in the vocabulary. Make it from every text that you will encode."
-            ) from None
+            raise ValueError(f"{error} is not in the vocabulary: make it from every text") from None
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text of a sequence of tokens, which may be a tensor."""
@@ -109,8 +116,6 @@ def text_batches(
     kept = count if windows is None else min(count, whole_number("windows", windows))
     starts = context * (np.arange(kept) * count // kept)
     cut = tokens.astype(np.int64)[starts[:, None] + np.arange(context + 1)]
-    batches = kind(
-        cut[:, :-1].copy(), cut[:, 1:].copy(), batch_size=batch_size, seed=seed, **options
-    )
+    batches = kind(cut[:, :-1], cut[:, 1:], batch_size=batch_size, seed=seed, **options)
     batches.sample_size = max(1, SAMPLE_TOKENS // context)
     return batches

@@ -1,4 +1,4 @@
-"""What the Stop button (or Ctrl-C) does: it ends the work with one line, and loses nothing."""
+"""Stop ends a notebook's cell with one line, and loses nothing. In a script, Ctrl-C is raised."""
 
 import _thread
 import signal
@@ -16,16 +16,23 @@ _pending: list[str] = []  # what to say, while a stopped cell finishes its state
 
 def notebook_shell() -> Any:
     """The IPython shell if this is a Jupyter kernel, otherwise None."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
     return shell if hasattr(shell, "kernel") else None
 
 
 def shorten_tracebacks() -> None:
     """In a notebook, show Stop as one line. `%tb` still tells where the cell had got to."""
     shell = notebook_shell()
-    if shell is None or shell.custom_exceptions:
+    if shell is None or KeyboardInterrupt in shell.custom_exceptions:
         return
-    shell.set_custom_exc((KeyboardInterrupt,), _show_one_line)
+    theirs = shell.CustomTB  # the shell has room for one handler, and Colab has put its own there
+
+    def show(shell: Any, kind: Any, error: Any, frames: Any, tb_offset: Any = None) -> Any:
+        if issubclass(kind, KeyboardInterrupt):
+            return _show_one_line(shell, error)
+        return theirs(kind, error, frames, tb_offset=tb_offset)
+
+    shell.set_custom_exc((KeyboardInterrupt, *shell.custom_exceptions), show)
     usual = sys.unraisablehook
 
     def insist(ignored: Any) -> None:
@@ -38,22 +45,22 @@ def shorten_tracebacks() -> None:
     sys.unraisablehook = insist
 
 
-def _show_one_line(shell: Any, kind: Any, error: Any, frames: Any, tb_offset: Any = None) -> None:
-    sys.last_type, sys.last_value, sys.last_traceback = kind, error, frames
+def _show_one_line(shell: Any, error: BaseException) -> None:
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
     said = _pending[0] if _pending else "This cell did not finish: run it again before going on."
-    shell._showtraceback(kind, error, [f"Stopped. {said}"])  # the kernel has no public call
+    shell._showtraceback(type(error), error, [f"Stopped. {said}"])  # the kernel has no public call
 
 
-def end_cell(message: str) -> None:
+def end_cell(stop: BaseException, message: str) -> None:
     """For a function that has caught Stop, and is about to return what it has.
 
     In a notebook, the caller's statement finishes, so that `history = train(...)` keeps its
-    result. The cell then fails with `message`, which ends Run All. A script prints it and goes on.
+    result. The cell then fails with `message`, which ends Run All. A script must not go on.
     """
     shell = notebook_shell()
     if shell is None:
-        print(message)
-        return
+        stop.add_note(message)
+        raise stop
     _pending.append(message)
     run_statement = shell.run_code
 
@@ -64,8 +71,8 @@ def end_cell(message: str) -> None:
         shell.events.unregister("post_run_cell", after_cell)
         del shell.run_code
         if result is not None and result.success:  # there was no further statement to refuse
-            result.error_in_exec = KeyboardInterrupt()
-            _show_one_line(shell, KeyboardInterrupt, result.error_in_exec, None)
+            result.error_in_exec = stop
+            _show_one_line(shell, stop)
         _pending.clear()
 
     shell.run_code = refuse_statement
@@ -79,15 +86,14 @@ def refuse_if_stopped() -> None:
 
 
 @contextmanager
-def deferred() -> Iterator[Callable[[], bool]]:
+def deferred(on_stop: Callable[[], None]) -> Iterator[None]:
     """Hold Stop back until the block ends, so that it cannot leave an update half made.
 
-    Gives a function that tells whether Stop is waiting. A second Stop gets through at once, and
-    so does the first after GRACE seconds.
+    A second Stop gets through at once, and so does the first after GRACE seconds.
     """
     main = threading.current_thread() is threading.main_thread()
     if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield lambda: False
+        yield
         return
     waiting: list[threading.Timer] = []
 
@@ -96,10 +102,11 @@ def deferred() -> Iterator[Callable[[], bool]]:
             raise KeyboardInterrupt
         waiting.append(threading.Timer(GRACE, _interrupt))
         waiting[0].start()
+        on_stop()
 
     signal.signal(signal.SIGINT, hold)
     try:
-        yield lambda: bool(waiting)
+        yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if waiting:  # any other error is Stop's doing too: it kills a loader's worker processes

@@ -13,7 +13,6 @@ from d2l_local.display.style import STYLE
 
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
 MIN_INTERVAL = 0.5  # seconds between frames, and before the first
 MAX_SHARE = 0.1  # of the wall clock that drawing may take
@@ -24,13 +23,15 @@ _open_figures: deque[Figure] = deque()
 
 
 class LiveFigure:
-    """Change `figure`, then call `changed()`. The last change always gets drawn.
+    """Change `figure`, or let `redraw` do so, and call `changed()`. The last change is drawn.
 
     Outside a notebook nothing is drawn or printed: `figure` is pyplot's current figure.
     """
 
-    def __init__(self, figsize: tuple[float, float], nrows: int = 1, ncols: int = 1) -> None:
-        self._shell = notebook_shell()
+    def __init__(
+        self, figsize: tuple[float, float], nrows: int = 1, ncols: int = 1, redraw: Any = None
+    ) -> None:
+        self._shell, self.redraw = notebook_shell(), redraw or (lambda: None)
         with plt.rc_context(STYLE):
             # The fixed margins of a single plot are laid out faster than computed ones.
             layout: Any = "none" if nrows * ncols == 1 else "constrained"
@@ -55,6 +56,9 @@ class LiveFigure:
         if time.perf_counter() >= self._due:
             self.flush()
 
+    def finish(self) -> None:
+        self.flush() if self._shell else self.redraw()
+
     def flush(self) -> None:
         """Draw any change that has not been drawn."""
         if not self._pending:
@@ -64,11 +68,9 @@ class LiveFigure:
         self._pending = False
         self._shell.events.unregister("post_execute", self.flush)
         start, png = time.perf_counter(), io.BytesIO()
+        self.redraw()
         self.figure.savefig(png, format="png")
-        frame = {
-            "image/png": b64encode(png.getvalue()).decode(),
-            "text/plain": "<live plot>",
-        }
+        frame = {"image/png": b64encode(png.getvalue()).decode(), "text/plain": "<live plot>"}
         if self._display is None:
             self._display = display(frame, raw=True, display_id=True)
         else:
@@ -112,7 +114,8 @@ def progress(items: Iterable[T], label: str) -> Iterator[T]:
 
     The bar shows in a notebook or a terminal, and stays out of files and pipes.
     """
-    refuse_if_stopped()
+    from tqdm import tqdm
+
     if notebook_shell() is None:
         yield from tqdm(items, label, leave=False, disable=None)
         return

@@ -8,15 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tabulate import tabulate
 
 Format = str | Callable[[Any], str]
 WRITTEN = {".tex": "latex", ".latex": "latex", ".tsv": "excel-tab"}
-# Endings that promise a format which is not written here, and pandas's method for each.
-NOT_WRITTEN = {".md": "markdown", ".markdown": "markdown", ".html": "html", ".htm": "html"}
-NOT_WRITTEN |= {".xlsx": "excel", ".xls": "excel", ".ods": "excel", ".pkl": "pickle"}
-NOT_WRITTEN |= {f".{name}": name for name in ("json", "xml", "parquet", "feather", "pickle")}
-NOT_WRITTEN |= dict.fromkeys((".pdf", ".png", ".svg", ".jpg", ".doc", ".docx", ".npy", ".npz"), "")
+# Endings that promise a format which is not written here.
+OTHERS = "md|markdown|html?|xlsx?|ods|pkl|pickle|json|xml|parquet|feather|pdf|png|svg|jpg|docx?|np."
 
 
 class Table:
@@ -74,6 +70,8 @@ class Table:
         return style(value) if callable(style) else format(value, style)
 
     def _render(self, style: str) -> str:
+        from tabulate import tabulate
+
         cells = [[self._text(c, row.get(c)) for c in self.columns] for row in self.rows]
         return str(tabulate(cells, self.columns, style, disable_numparse=True, stralign="right"))
 
@@ -86,13 +84,23 @@ class Table:
         return f'<div class="mathjax_ignore tex2jax_ignore">{html}</div>' if "$" in html else html
 
 
+class Tabular:
+    """A result that shows itself as its `table()`."""
+
+    table: Callable[..., Table]
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+
 def file_format(path: str | os.PathLike[str]) -> str:
     """What a file's name asks for: "latex", or a dialect of the csv module."""
     ending = Path(path).suffix.lower()
-    if ending in NOT_WRITTEN:
-        method = NOT_WRITTEN[ending]
-        advice = f" For {ending}, use the table's to_frame().to_{method}(path)." if method else ""
-        raise ValueError(f"a table is saved as .csv, .tsv or .tex, not as {ending}.{advice}")
+    if re.fullmatch(OTHERS, ending[1:]):
+        raise ValueError(f"a table is saved as .csv, .tsv or .tex, not as {ending}: see to_frame()")
     return WRITTEN.get(ending, "excel")
 
 

@@ -1,14 +1,14 @@
 """Timings that can be believed: warmed up, repeated, and given with their uncertainty."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from d2l_local.arguments import whole_number
-from d2l_local.display.interrupts import refuse_if_stopped
-from d2l_local.display.tables import Table, format_seconds
-from d2l_local.measure.timer import Timer
+from d2l_local.core.arguments import whole_number
+from d2l_local.core.timer import Timer
+from d2l_local.display.tables import Table, Tabular, format_seconds
 
 import numpy as np
 
@@ -17,7 +17,7 @@ SAMPLES_WANTED = 30  # quick functions are called in blocks, to give about this 
 
 
 @dataclass(frozen=True, repr=False)
-class Measurement:
+class Measurement(Tabular):
     """Seconds per call, one value for each timed block of `calls` calls."""
 
     times: Sequence[float]
@@ -46,12 +46,6 @@ class Measurement:
     def table(self) -> Table:
         return Table([{**self.row(), "samples": len(self.times), "calls each": self.calls}])
 
-    def __repr__(self) -> str:
-        return repr(self.table())
-
-    def _repr_html_(self) -> str:
-        return self.table()._repr_html_()
-
 
 @dataclass(frozen=True)
 class Ratio:
@@ -61,6 +55,23 @@ class Ratio:
     low: float
     high: float
 
+    @classmethod
+    def of(cls, ours: Any, theirs: Any, confidence: float) -> Self:
+        """From each round's two times.
+
+        A median cannot see a cost that falls on a few rounds. So if the ratio of the total times
+        lies on the other side of 1, the interval is stretched to it, and there is no verdict. The
+        exception is a small shift that comes from the slowest round or two: the machine's stalls.
+        """
+        paired, total = np.divide(ours, theirs), float(np.sum(ours) / np.sum(theirs))
+        low, high = median_interval(paired, confidence)
+        kept = len(paired) - max(len(paired) // 20, min(2, len(paired) // 6))
+        calm = float(np.sort(ours)[:kept].sum() / np.sort(theirs)[:kept].sum())
+        mean = calm if 1 / 1.5 < total / np.median(paired) < 1.5 else total
+        if high < 1 <= mean or mean <= 1 < low:
+            low, high = min(low, mean, total), max(high, mean, total)
+        return cls(float(np.median(paired)), low, high)
+
     @property
     def verdict(self) -> str:
         if self.low > 1:
@@ -69,7 +80,7 @@ class Ratio:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Tabular):
     """Each candidate's Measurement, and the Ratio to the baseline of all the others."""
 
     measurements: dict[str, Measurement]
@@ -92,12 +103,6 @@ class Comparison:
                 }
             )
         return Table(rows, {"time / baseline": ".3g"})
-
-    def __repr__(self) -> str:
-        return repr(self.table())
-
-    def _repr_html_(self) -> str:
-        return self.table()._repr_html_()
 
 
 def benchmark(
@@ -129,7 +134,8 @@ def compare(
 
     Each round times every candidate once, in a new random order, so that a machine that
     drifts affects all alike. A ratio is the median of the rounds' ratios. Its interval holds
-    for that one pair, and assumes only that rounds are independent.
+    for that one pair, and assumes only that rounds are independent. There is a verdict only if
+    the total times agree with it.
     """
     if not isinstance(candidates, Mapping) or len(candidates) < 2:
         raise ValueError("compare needs a dict of two or more functions, keyed by name")
@@ -138,30 +144,19 @@ def compare(
         raise ValueError(f"baseline {baseline!r} is not one of {list(candidates)}")
     rounds = max(whole_number("min_repeats", min_repeats), fewest_samples(confidence))
     measurements = _sample(candidates, budget, warmup, rounds, timer())
-    ratios = {}
-    for name in candidates:
-        if name != baseline:
-            paired = np.divide(measurements[name].times, measurements[baseline].times)
-            ratios[name] = Ratio(float(np.median(paired)), *median_interval(paired, confidence))
+    base, others = measurements[baseline].times, [name for name in candidates if name != baseline]
+    ratios = {name: Ratio.of(measurements[name].times, base, confidence) for name in others}
     return Comparison(measurements, ratios, baseline, confidence)
 
 
 def _sample(
-    candidates: Mapping[str, Callable[[], Any]],
-    budget: float,
-    warmup: int,
-    min_repeats: int,
-    timer: Timer,
+    candidates: Mapping[str, Any], budget: float, warmup: int, min_repeats: int, timer: Timer
 ) -> dict[str, Measurement]:
     """Warm every candidate up, then time them in shuffled rounds until the budget is spent."""
-    refuse_if_stopped()
     check_budget(budget, warmup)
-    whole_number("min_repeats", min_repeats)
     for fn in candidates.values():
         if not callable(fn):
-            kind = type(fn).__name__
-            raise TypeError(f"expected a function to time, got a {kind}: write `lambda: ...`")
-    for fn in candidates.values():
+            raise TypeError(f"expected a function, got a {type(fn).__name__}: write `lambda: ...`")
         time_block(fn, warmup, timer)
     timer.times.clear()
 
@@ -169,7 +164,7 @@ def _sample(
     calls = {name: block_size(fn, share, timer)[0] for name, fn in candidates.items()}
     times: dict[str, list[float]] = {name: [] for name in candidates}
     names, rng, rounds = list(candidates), np.random.default_rng(), 0
-    while rounds < min_repeats or timer.sum() < budget:
+    while rounds < whole_number("min_repeats", min_repeats) or timer.sum() < budget:
         rng.shuffle(names)
         for name in names:
             times[name].append(time_block(candidates[name], calls[name], timer) / calls[name])
@@ -207,7 +202,7 @@ def fewest_samples(confidence: float) -> int:
 
 def median_interval(values: np.ndarray, confidence: float) -> tuple[float, float]:
     """The sign test's interval for a median. It is NaN with fewer than `fewest_samples` values."""
-    from scipy.stats import quantile_test  # slow to import, so that waits for the first call
-
-    low, high = quantile_test(values).confidence_interval(confidence)
-    return float(low), float(high)
+    n, ordered = len(values), np.sort(values)
+    tails = itertools.accumulate(math.comb(n, below) / 2**n for below in range(n // 2))
+    rank = sum(tail < (1 - confidence) / 2 for tail in tails)
+    return (float(ordered[rank - 1]), float(ordered[-rank])) if rank else (math.nan, math.nan)

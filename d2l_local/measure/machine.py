@@ -1,24 +1,31 @@
-"""What the operating system says about this machine."""
+"""What the operating system says about this machine, and about this process."""
 
 import platform
 import re
+import socket
+import struct
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
+from typing import Any
 
 import numpy as np
-import psutil
 
 LINUX_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 MACOS_CACHES = {"L1": "hw.l1dcachesize", "L2": "hw.l2cachesize", "L3": "hw.l3cachesize"}
 
 
-def describe(framework: str = "none", gpus: Sequence[str] = ()) -> dict[str, object]:
-    """What to report beside a timing. It names no user, host or path."""
+def describe_machine(*, about: Any = lambda: ("none", [])) -> dict[str, object]:
+    """The hardware and the versions, to report beside a timing. It names no user, host or path."""
+    import psutil
+
+    framework, gpus = about()
     return {
-        "processor": _processor(),
+        "processor": processor(),
         "logical cores": psutil.cpu_count(),
         "memory (GB)": round(psutil.virtual_memory().total / 1e9),
         "GPUs": ", ".join(gpus) or "none",
@@ -29,7 +36,7 @@ def describe(framework: str = "none", gpus: Sequence[str] = ()) -> dict[str, obj
     }
 
 
-def _processor() -> str:
+def processor() -> str:
     with suppress(OSError):
         if sys.platform == "darwin":
             return subprocess.getoutput("sysctl -n machdep.cpu.brand_string")
@@ -66,3 +73,52 @@ def _macos_caches() -> dict[str, int]:
     # On Apple silicon the plain keys describe the efficiency cores. Level 0 is the fast ones.
     fast = {level: ask(key.replace("hw.", "hw.perflevel0.")) for level, key in MACOS_CACHES.items()}
     return fast if any(fast.values()) else {level: ask(key) for level, key in MACOS_CACHES.items()}
+
+
+# Where Linux's `struct tcp_info` keeps the bytes that wait, were sent, and were sent again.
+TCP_INFO = struct.Struct("144xI52xQQ")
+
+
+def bytes_sent() -> float:
+    """All that this process has written to the TCP connections that it has open.
+
+    Call it twice, and subtract. It is NaN on any system but Linux.
+    """
+    import psutil
+
+    if sys.platform != "linux":
+        return float("nan")
+    total, process = 0, psutil.Process()
+    connections = getattr(process, "net_connections", None) or process.connections  # psutil 5.9
+    for each in connections("tcp"):  # one may have just closed
+        with suppress(OSError), socket.fromfd(each.fd, each.family, each.type) as copy:
+            info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
+            if len(info) < TCP_INFO.size:  # a kernel from before 2018
+                return float("nan")
+            waiting, sent, repeated = TCP_INFO.unpack(info)
+            total += waiting + sent - repeated
+    return total
+
+
+def peak_memory(fn: Callable[[], Any]) -> int:
+    """The most resident memory of this process while `fn()` runs, in bytes.
+
+    It looks once a millisecond, so it can miss a briefer peak. A GPU's memory is not included.
+    """
+    import psutil
+
+    process, done = psutil.Process(), Event()
+
+    def watch() -> int:
+        peak: int = process.memory_info().rss
+        while not done.wait(0.001):
+            peak = max(peak, process.memory_info().rss)
+        return max(peak, int(process.memory_info().rss))
+
+    with ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(watch)
+        try:
+            fn()
+        finally:
+            done.set()
+    return peak.result()

@@ -1,12 +1,12 @@
-"""Where one call's time and memory went. Each adapter's `profile` fills this in."""
+"""Where one call's time and memory went. Each adapter reads its framework's profiler."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from d2l_local.arguments import whole_number
-from d2l_local.display.interrupts import refuse_if_stopped
+from d2l_local.core.arguments import whole_number
 from d2l_local.display.style import PALETTE, STYLE
 from d2l_local.display.tables import Table, format_seconds
 
@@ -16,15 +16,6 @@ from matplotlib.axes import Axes
 
 OUTSIDE = "outside the layers"  # the loss, the update, and whatever cannot be traced to a layer
 SHOWN = 10  # rows, before the rest are added together
-
-
-def warm_up(fn: Callable[[], Any], warmup: int) -> None:
-    if not callable(fn):
-        kind = type(fn).__name__
-        raise TypeError(f"expected a function to profile, got a {kind}: write `lambda: ...`")
-    refuse_if_stopped()
-    for _ in range(whole_number("warmup", warmup, least=0)):
-        fn()
 
 
 @dataclass(repr=False)
@@ -97,11 +88,8 @@ class Profile:
     def summary(self) -> str:
         calls = sum(calls for calls, _ in self.operators.values())
         text = f"{calls:,} operator calls took {_duration(self.seconds)}."
-        if self.peak_bytes is not None:
-            text += (
-                f" Peak memory: {self.peak_bytes / 1e6:,.2f} MB, on top of what was held before."
-            )
-        return text
+        peak = f" Peak memory: {(self.peak_bytes or 0) / 1e6:,.2f} MB, on top of what was held"
+        return text if self.peak_bytes is None else f"{text}{peak} before."
 
     def _tables(self) -> list[Table]:
         return [self.table(), *([self.table("layer")] if self.layers else [])]
@@ -118,6 +106,27 @@ class Profile:
 
         display({"text/plain": repr(self), "text/html": self._repr_html_()}, raw=True)
         self.plot()
+
+
+def profile(
+    fn: Callable[[], Any],
+    model: Any = None,
+    *,
+    warmup: int = 1,
+    hooks: Any = None,
+    read: Any = None,
+) -> Profile:
+    """Where the time and memory of `fn()` go: by operator and, given the model, by layer.
+
+    `fn` is called `warmup` times first, so a training step is taken that many times more.
+    """
+    if not callable(fn):
+        raise TypeError(f"expected a function, got a {type(fn).__name__}: write `lambda: ...`")
+    models = hooks(model).models
+    for _ in range(whole_number("warmup", warmup, least=0)):
+        fn()
+    gc.collect()
+    return read(fn, models)
 
 
 def _duration(seconds: float) -> str:

@@ -1,8 +1,8 @@
 """MobileNetV3 (Howard et al., 2019) as a table of layers, which each adapter builds natively."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from d2l_local.arguments import whole_number
+from d2l_local.core.arguments import whole_number
 from d2l_local.seeding import generator
 
 import numpy as np
@@ -10,48 +10,38 @@ import numpy as np
 NORM_EPSILON = 1e-3
 NORM_MEMORY = 0.99  # the share of a running statistic that each batch leaves in place
 
-
-class Bottleneck(NamedTuple):
-    """Widen to `expanded` channels, filter each channel alone, and narrow to `channels`."""
-
-    kernel: int
-    expanded: int
-    channels: int
-    excite: bool
-    activation: str
-    stride: int
-
-
+# Each widens, filters each channel alone, and narrows:
+# (kernel, wide channels, narrow channels, squeeze and excite?, activation, stride)
 BOTTLENECKS = {
     "small": (
-        Bottleneck(3, 16, 16, True, "relu", 2),
-        Bottleneck(3, 72, 24, False, "relu", 2),
-        Bottleneck(3, 88, 24, False, "relu", 1),
-        Bottleneck(5, 96, 40, True, "hard_swish", 2),
-        Bottleneck(5, 240, 40, True, "hard_swish", 1),
-        Bottleneck(5, 240, 40, True, "hard_swish", 1),
-        Bottleneck(5, 120, 48, True, "hard_swish", 1),
-        Bottleneck(5, 144, 48, True, "hard_swish", 1),
-        Bottleneck(5, 288, 96, True, "hard_swish", 2),
-        Bottleneck(5, 576, 96, True, "hard_swish", 1),
-        Bottleneck(5, 576, 96, True, "hard_swish", 1),
+        (3, 16, 16, True, "relu", 2),
+        (3, 72, 24, False, "relu", 2),
+        (3, 88, 24, False, "relu", 1),
+        (5, 96, 40, True, "hard_swish", 2),
+        (5, 240, 40, True, "hard_swish", 1),
+        (5, 240, 40, True, "hard_swish", 1),
+        (5, 120, 48, True, "hard_swish", 1),
+        (5, 144, 48, True, "hard_swish", 1),
+        (5, 288, 96, True, "hard_swish", 2),
+        (5, 576, 96, True, "hard_swish", 1),
+        (5, 576, 96, True, "hard_swish", 1),
     ),
     "large": (
-        Bottleneck(3, 16, 16, False, "relu", 1),
-        Bottleneck(3, 64, 24, False, "relu", 2),
-        Bottleneck(3, 72, 24, False, "relu", 1),
-        Bottleneck(5, 72, 40, True, "relu", 2),
-        Bottleneck(5, 120, 40, True, "relu", 1),
-        Bottleneck(5, 120, 40, True, "relu", 1),
-        Bottleneck(3, 240, 80, False, "hard_swish", 2),
-        Bottleneck(3, 200, 80, False, "hard_swish", 1),
-        Bottleneck(3, 184, 80, False, "hard_swish", 1),
-        Bottleneck(3, 184, 80, False, "hard_swish", 1),
-        Bottleneck(3, 480, 112, True, "hard_swish", 1),
-        Bottleneck(3, 672, 112, True, "hard_swish", 1),
-        Bottleneck(5, 672, 160, True, "hard_swish", 2),
-        Bottleneck(5, 960, 160, True, "hard_swish", 1),
-        Bottleneck(5, 960, 160, True, "hard_swish", 1),
+        (3, 16, 16, False, "relu", 1),
+        (3, 64, 24, False, "relu", 2),
+        (3, 72, 24, False, "relu", 1),
+        (5, 72, 40, True, "relu", 2),
+        (5, 120, 40, True, "relu", 1),
+        (5, 120, 40, True, "relu", 1),
+        (3, 240, 80, False, "hard_swish", 2),
+        (3, 200, 80, False, "hard_swish", 1),
+        (3, 184, 80, False, "hard_swish", 1),
+        (3, 184, 80, False, "hard_swish", 1),
+        (3, 480, 112, True, "hard_swish", 1),
+        (3, 672, 112, True, "hard_swish", 1),
+        (5, 672, 160, True, "hard_swish", 2),
+        (5, 960, 160, True, "hard_swish", 1),
+        (5, 960, 160, True, "hard_swish", 1),
     ),
 }
 HIDDEN_UNITS = {"small": 1024, "large": 1280}
@@ -78,16 +68,18 @@ class Block(NamedTuple):
     residual: bool
 
 
-class Plan(NamedTuple):
-    """Blocks, a mean over the image, a dense layer with hard swish, dropout, and the scores."""
+def mobilenet_v3(
+    size: str = "small",
+    classes: int = 1000,
+    *,
+    dropout: float = 0.2,
+    seed: int | None = None,
+    make_mobilenet: Any = lambda *plan: plan,
+) -> Any:
+    """An untrained "small" or "large" MobileNetV3. One seed gives one set of weights.
 
-    blocks: list[Block]
-    hidden: np.ndarray
-    scores: np.ndarray
-
-
-def plan(size: str, classes: int, seed: int | None) -> Plan:
-    """The network's layers with their initial weights, the same for every framework."""
+    Images are (n, 3, height, width), or in TensorFlow (n, height, width, 3).
+    """
     if size not in BOTTLENECKS:
         raise ValueError(f"size must be one of {list(BOTTLENECKS)}, not {size!r}")
     classes, rng = whole_number("classes", classes), generator("weights", seed)
@@ -103,17 +95,12 @@ def plan(size: str, classes: int, seed: int | None) -> Plan:
             layers.append(Conv(weight(wide, channels, 1, 1), 1, 1, activation))
         layers.append(Conv(weight(wide, 1, kernel, kernel), stride, wide, activation))
         if excite:
-            squeezed = _multiple_of_8(wide // 4)
+            squeezed = (wide // 4 + 4) // 8 * 8  # the nearest multiple of 8, or the next
+            squeezed += 8 * (squeezed < 0.9 * (wide // 4))  # if that would lose over a tenth
             layers.append(Excite(weight(squeezed, wide), weight(wide, squeezed)))
         layers.append(Conv(weight(narrow, wide, 1, 1), 1, 1, None))
         blocks.append(Block(layers, residual=stride == 1 and narrow == channels))
         channels = narrow
     blocks.append(Block([Conv(weight(6 * channels, channels, 1, 1), 1, 1, "hard_swish")], False))
     units = HIDDEN_UNITS[size]
-    return Plan(blocks, weight(units, 6 * channels), weight(classes, units))
-
-
-def _multiple_of_8(channels: int) -> int:
-    """The nearest one, or the next if that would lose over a tenth of the channels."""
-    nearest = (channels + 4) // 8 * 8
-    return nearest if nearest >= 0.9 * channels else nearest + 8
+    return make_mobilenet(blocks, weight(units, 6 * channels), weight(classes, units), dropout)

@@ -1,45 +1,22 @@
 """The names of "Dive into Deep Learning" 1.0.3, for MXNet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from d2l_local.book import data, regression, traces
-from d2l_local.mxnet.native import Batches, train
+from d2l_local.book import helpers, images, regression
+from d2l_local.mxnet.native import Batches, Hooks, Timer
 
 import mxnet as mx
 
-__all__ = [
-    "evaluate_loss",
-    "get_data_ch11",
-    "linreg",
-    "load_array",
-    "show_trace_2d",
-    "squared_loss",
-    "train_ch11",
-    "train_concise_ch11",
-    "try_gpu",
-]
+# The aliases in the source text of the book's optimization chapter.
+arange, meshgrid, normal = mx.np.arange, mx.np.meshgrid, mx.np.random.normal
+tensor, zeros = mx.np.array, mx.np.zeros
+cos, cosh, sin, sinh = mx.np.cos, mx.np.cosh, mx.np.sin, mx.np.sinh
 
 
 def try_gpu(i: int = 0) -> Any:
     """GPU number `i` if there is one, and otherwise the CPU."""
     return mx.gpu(i) if 0 <= i < mx.context.num_gpus() else mx.cpu()
-
-
-def show_trace_2d(f: Callable[..., Any], results: Sequence[Any]) -> None:
-    """Draw the points from `train_2d` on the contours of `f`, which is given NumPy arrays."""
-    traces.show_trace(f, results)
-
-
-def get_data_ch11(batch_size: int = 10, n: int = 1500) -> tuple[Any, int]:
-    """Shuffled batches of the standardised airfoil data, and the number of features."""
-    features, targets = data.airfoil_arrays(n)
-    return load_array((features, targets), batch_size), features.shape[1]
-
-
-def load_array(data_arrays: Sequence[Any], batch_size: int, is_train: bool = True) -> Any:
-    """Batches of the arrays, reshuffled each epoch if `is_train`."""
-    return data.array_batches(Batches, data_arrays, batch_size, is_train)
 
 
 def linreg(X: Any, w: Any, b: Any) -> Any:
@@ -52,25 +29,8 @@ def squared_loss(y_hat: Any, y: Any) -> Any:
     return 0.5 * mx.np.square(y_hat - y.reshape(y_hat.shape))
 
 
-def evaluate_loss(net: Callable[..., Any], data_iter: Any, loss: Callable[..., Any]) -> float:
-    """The mean of `loss(net(X), y)` over the examples."""
-    return regression.mean_loss(lambda X, y: loss(net(X), y), data_iter)
-
-
-def train_ch11(
-    trainer_fn: Callable[..., Any],
-    states: Any,
-    hyperparams: Any,
-    data_iter: Any,
-    feature_dim: int,
-    num_epochs: int = 2,
-) -> tuple[list[float], list[float]]:
-    """Fit a linear model with `trainer_fn(params, states, hyperparams)` as the update.
-
-    Returns the training times and the losses.
-    """
-    batches = data.as_batches(data_iter, Batches)
-    w, b = mx.np.array(regression.starting_weights(batches, feature_dim)), mx.np.zeros(1)
+def by_hand(batches: Any, weights: Any, update: Callable[..., Any]) -> tuple[Any, Any]:
+    w, b = mx.np.array(weights), mx.np.zeros(1)
     w.attach_grad()
     b.attach_grad()
 
@@ -81,14 +41,14 @@ def train_ch11(
         with mx.autograd.record():
             batch_loss = loss(X, y)
         batch_loss.backward()
-        trainer_fn([w, b], states, hyperparams)
+        update([w, b])
 
-    return regression.fit(train, step, batches, loss, num_epochs)
+    return step, loss
 
 
 def train_concise_ch11(tr_name: Any, hyperparams: Any, data_iter: Any, num_epochs: int = 2) -> None:
     """Fit a dense layer with the Gluon optimizer called `tr_name`."""
-    batches = data.as_batches(data_iter, Batches)
+    batches = helpers.as_batches(data_iter, Batches)
     weights = regression.starting_weights(batches).T
     layer = mx.gluon.nn.Dense(1, in_units=weights.shape[1])
     layer.initialize()
@@ -104,8 +64,34 @@ def train_concise_ch11(tr_name: Any, hyperparams: Any, data_iter: Any, num_epoch
         batch_losses.backward()
         trainer.step(len(X))
 
-    regression.fit(train, step, batches, losses, num_epochs)
+    regression.fit(Hooks, step, batches, losses, num_epochs)
 
 
 def _float32(array: Any) -> Any:
     return array.astype("float32", copy=False)
+
+
+def evaluate_accuracy_gpu(net: Any, data_iter: Any, device: Any = None) -> float:
+    """The share of examples that `net` gets right, on `device` or wherever its weights are."""
+    device = device or next(iter(net.collect_params().values())).list_ctx()[0]
+    return images.share_correct(lambda X: net(X.as_in_ctx(device)), data_iter)
+
+
+def train_ch6(
+    net: Any, train_iter: Any, test_iter: Any, num_epochs: int, lr: float, device: Any
+) -> None:
+    """Give `net` new Xavier weights, and train it by SGD on the cross-entropy."""
+    report = images.Report(num_epochs, device)
+    net.initialize(mx.init.Xavier(), device, force_reinit=True)
+    trainer = mx.gluon.Trainer(net.collect_params(), mx.optimizer.SGD(learning_rate=lr))
+    cross_entropy = mx.gluon.loss.SoftmaxCrossEntropyLoss()
+
+    def step(X: Any, y: Any) -> tuple[Any, Any]:
+        with mx.autograd.record():
+            scores = net(X.as_in_ctx(device))
+            losses = cross_entropy(scores, y.as_in_ctx(device))
+        losses.backward()
+        trainer.step(len(X))
+        return losses, scores
+
+    images.fit(step, train_iter, lambda: evaluate_accuracy_gpu(net, test_iter), report, Timer())

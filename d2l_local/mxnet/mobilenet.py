@@ -3,23 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from d2l_local.models.mobilenet import NORM_EPSILON, NORM_MEMORY, Conv, Excite, plan
+from d2l_local.models.mobilenet import NORM_EPSILON, NORM_MEMORY, Block, Conv, Excite
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon import nn
 
-__all__ = ["mobilenet_v3"]
 
-
-def mobilenet_v3(
-    size: str = "small", classes: int = 1000, *, dropout: float = 0.2, seed: int | None = None
-) -> nn.HybridBlock:
-    """An untrained "small" or "large" MobileNetV3 for images of shape (n, 3, height, width).
-
-    It is initialised on the CPU, and not yet hybridized.
-    """
-    blocks, hidden, scores = plan(size, classes, seed)
+def make(blocks: list[Block], hidden: np.ndarray, scores: np.ndarray, dropout: float) -> nn.Block:
     body = [_chain(map(_layer, block.layers), residual=block.residual) for block in blocks]
     head = [_dense(hidden), HardSwish(), nn.Dropout(dropout), _dense(scores)]
     return _chain([*body, nn.GlobalAvgPool2D(), *head])

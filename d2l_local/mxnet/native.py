@@ -1,38 +1,18 @@
-"""The core, tied to MXNet's NumPy-style arrays, its engine and its generator."""
+"""What the core needs of MXNet: its tensors, queue, modes, generators and devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from d2l_local import seeding, training
-from d2l_local.arguments import with_defaults
-from d2l_local.data import batches, recorded, text
-from d2l_local.data.arrays import numbers
-from d2l_local.measure import benchmark as benchmarking
-from d2l_local.measure import machine, timer
-from d2l_local.measure import sweep as sweeping
-from d2l_local.mxnet.hooks import Hooks
-from d2l_local.workers import launcher
+from d2l_local import hooks, seeding
+from d2l_local.adapting import intercepted
+from d2l_local.core import timer
 
 import mxnet as mx
 import numpy as np
-from numpy.typing import DTypeLike
 
-__all__ = [
-    "Batches",
-    "Timer",
-    "as_rule",
-    "benchmark",
-    "compare",
-    "describe_machine",
-    "launch",
-    "load_recorded",
-    "set_seed",
-    "sweep",
-    "synchronize",
-    "text_batches",
-    "to_tensor",
-    "train",
-]
+RESEED_EVERY = 64  # steps. Seeding takes as long as a small model's step
 
 mx.npx.set_np()  # Gluon then takes and returns mx.np arrays, as Batches does
 
@@ -42,16 +22,9 @@ def synchronize() -> None:
     mx.npx.waitall()
 
 
-def describe_machine() -> dict[str, object]:
-    """The hardware and the versions, to report beside a timing."""
+def about() -> tuple[str, list[str]]:
     gpus = [str(mx.gpu(i)) for i in range(mx.npx.num_gpus())]
-    return machine.describe(f"MXNet {mx.__version__}", gpus)
-
-
-def set_seed(seed: int) -> None:
-    """Seed batch orders, initial weights, and the generators of Python, NumPy and MXNet."""
-    seeding.set_seed(seed)
-    mx.npx.random.seed(int(seed))
+    return f"MXNet {mx.__version__}", gpus
 
 
 class Timer(timer.Timer):
@@ -61,7 +34,7 @@ class Timer(timer.Timer):
         synchronize()
 
 
-class Batches(batches.Batches):
+class Batches(seeding.Batches):
     """Minibatches of one or more arrays, as tensors. Each `for` loop over it is one epoch."""
 
     @staticmethod
@@ -71,16 +44,6 @@ class Batches(batches.Batches):
     @staticmethod
     def to_device(tensor: Any, device: Any) -> Any:
         return tensor.as_in_ctx(device)
-
-
-def to_tensor(values: Any, dtype: DTypeLike | None = np.float32, device: Any = None) -> Any:
-    """A copy of an array, a list, a DataFrame or any framework's tensor, as Batches makes them.
-
-    Floating-point values are cast to the NumPy type `dtype`, unless it is None. Whole numbers,
-    such as labels, keep their type.
-    """
-    tensor = Batches.to_tensor(numbers(values, dtype).copy())
-    return tensor if device is None else Batches.to_device(tensor, device)
 
 
 def as_rule(optimizer_class: Any) -> Callable[..., Any]:
@@ -102,31 +65,68 @@ def as_rule(optimizer_class: Any) -> Callable[..., Any]:
     return rule
 
 
-def launch(
-    worker: Callable[..., Any],
-    workers: int = 2,
-    *,
-    engine: str | None = "mxnet",
-    timeout: float = 120,
-    threads: int | None = None,
-    **arguments: Any,
-) -> list[Any]:
-    """Run `worker(**arguments)` in `workers` new processes, and return what each returns.
+def blocks_of(models: list[Any]) -> list[Any]:
+    """The models and every block inside them, each once."""
+    blocks: list[Any] = []
+    for model in models:
+        model.apply(blocks.append)
+    return list(dict.fromkeys(blocks))
 
-    Each has RANK and WORLD_SIZE in its environment, and `threads` threads or its share of cores.
-    A scheduler and a server start too, so that `mx.kv.create("dist_sync")` joins the workers.
-    The environment variable DMLC_NUM_SERVER asks for more servers. With `engine=None` the workers
-    only run side by side. If one fails, or `timeout` seconds pass, all are stopped and WorkerError
-    says why.
+
+class Hooks(hooks.Hooks):
+    """MXNet's generator can be set, but not read.
+
+    So with dropout it is seeded now and then, and its state is the seed and the calls of the
+    models since. A resumed run repeats those calls on zeros, which draws the same numbers.
     """
-    return launcher.launch(
-        worker, workers, engine=engine, timeout=timeout, threads=threads, **arguments
-    )
 
+    model_type, model_name, timer = mx.gluon.Block, "Gluon Block", Timer
+    seed, seeded_at, with_graph = None, 0, staticmethod(mx.autograd.record)
 
-benchmark = with_defaults(benchmarking.benchmark, timer=Timer)
-compare = with_defaults(benchmarking.compare, timer=Timer)
-load_recorded = with_defaults(recorded.load_recorded, framework="mxnet")
-sweep = with_defaults(sweeping.sweep, timer=Timer, machine=describe_machine)
-text_batches = with_defaults(text.text_batches, kind=Batches)
-train = with_defaults(training.train, timer=Timer, hooks=Hooks)
+    @contextmanager
+    def watching(self, run: Any) -> Iterator[None]:
+        self.calls: list[Any] = []
+        with ExitStack() as stack:
+            if any(isinstance(block, mx.gluon.nn.Dropout) for block in blocks_of(self.models)):
+                self.seed = int(mx.np.random.randint(2**30))
+                for i, model in enumerate(self.models):
+                    stack.enter_context(model.register_forward_pre_hook(partial(self._note, i)))
+            with super().watching(run):
+                yield
+
+    def _note(self, i: int, _: Any, inputs: Any) -> None:
+        if mx.autograd.is_training() and all(isinstance(x, mx.np.ndarray) for x in inputs):
+            self.calls.append([i, [[list(x.shape), x.dtype.name] for x in inputs]])
+
+    def before_step(self, step: int) -> None:
+        if self.seed is not None and (step % RESEED_EVERY == 0 or not self.calls):
+            mx.npx.random.seed(self.seed + step)
+            self.seeded_at, self.calls = step, []
+
+    def random_state(self) -> dict[str, Any]:
+        since = {"step": self.seeded_at, "calls": list(self.calls)}
+        return super().random_state() | {"mxnet": self.seed, "since": since}
+
+    def set_random_state(self, state: Mapping[str, Any]) -> None:
+        super().set_random_state(state)
+        if state.get("mxnet") is not None:
+            self.seed = state["mxnet"]
+        if not self.calls and self.models and (since := state.get("since", {})).get("calls"):
+            self.before_step(since["step"])
+            params = [p for model in self.models for p in model.collect_params().values()]
+            statistics = [(p, p.list_data()[0].copy()) for p in params if p.grad_req == "null"]
+            device = params[0].list_ctx()[0] if params else None
+            with mx.autograd.train_mode():
+                for i, inputs in since["calls"]:
+                    self.models[i](*(mx.np.zeros(tuple(s), kind, ctx=device) for s, kind in inputs))
+            for param, value in statistics:
+                param.set_data(value)
+
+    @contextmanager
+    def evaluation_mode(self) -> Iterator[None]:
+        """The mode belongs to autograd. Hold it off, even if the loss calls `record()`."""
+        with (
+            mx.autograd.predict_mode(),
+            intercepted(mx.autograd, "set_training", lambda original, _: original(False)),
+        ):
+            yield

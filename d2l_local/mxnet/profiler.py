@@ -1,26 +1,18 @@
 """Read MXNet's profiler."""
 
-import gc
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from d2l_local.measure.profile import OUTSIDE, Profile, warm_up
-from d2l_local.mxnet.hooks import Hooks, blocks_of
+from d2l_local.measure.profile import OUTSIDE, Profile
+from d2l_local.mxnet.native import blocks_of
 
 import mxnet as mx
 
-__all__ = ["profile"]
 
-
-def profile(fn: Callable[[], Any], model: Any = None, *, warmup: int = 1) -> Profile:
-    """Where the time and memory of `fn()` go: by operator and, given the model, by layer.
-
-    `fn` is called `warmup` times first, so a training step is taken that many times more.
-    """
-    blocks = blocks_of(Hooks.models_in(model))
-    warm_up(fn, warmup)
+def read(fn: Callable[[], Any], models: list[Any]) -> Profile:
+    blocks = blocks_of(models)
     result, inside = Profile(), [OUTSIDE]
     before: dict[str, float] = {}  # each device's running total, in kB
     rises = [0.0]
@@ -43,7 +35,6 @@ def profile(fn: Callable[[], Any], model: Any = None, *, warmup: int = 1) -> Pro
         collect()
         inside.pop()
 
-    gc.collect()
     mx.npx.waitall()
     mx.profiler.set_config(
         profile_api=False,

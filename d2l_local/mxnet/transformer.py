@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from d2l_local.models.gpt import initial_matrices, layer_at
+from d2l_local.models.gpt import layer_at
 
 import mxnet as mx
 from mxnet.gluon import nn
-
-__all__ = ["gpt"]
 
 
 def attend(F: Any, q: Any, k: Any, v: Any, size: int) -> Any:
@@ -77,21 +75,8 @@ class GPT(nn.HybridBlock):
         return self.scores(self.norm(self.blocks(x)))
 
 
-def gpt(
-    vocabulary: int = 81,
-    width: int = 128,
-    layers: int = 4,
-    heads: int = 4,
-    context: int = 64,
-    *,
-    seed: int | None = None,
-) -> GPT:
-    """An untrained GPT, which turns tokens (batch, length) into scores (batch, length, vocabulary).
-
-    One seed gives the same weights in every framework. Chapter 17 explains each part.
-    """
-    matrices = initial_matrices(vocabulary, width, layers, heads, context, seed)
-    model = GPT(vocabulary, width, layers, heads, context)
+def make_gpt(matrices: dict[str, Any], *sizes: int) -> GPT:
+    model = GPT(*sizes)
     model.initialize()
     for path, matrix in matrices.items():
         layer_at(model, path).weight.set_data(mx.np.array(matrix))

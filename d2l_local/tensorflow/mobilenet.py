@@ -2,21 +2,15 @@
 
 from typing import Any
 
-from d2l_local.models.mobilenet import NORM_EPSILON, NORM_MEMORY, Conv, Excite, plan
+from d2l_local.models.mobilenet import NORM_EPSILON, NORM_MEMORY, Block, Conv, Excite
 
 import numpy as np
 import tensorflow as tf
 
-__all__ = ["mobilenet_v3"]
-
 layers = tf.keras.layers
 
 
-def mobilenet_v3(
-    size: str = "small", classes: int = 1000, *, dropout: float = 0.2, seed: int | None = None
-) -> tf.keras.Model:
-    """An untrained "small" or "large" MobileNetV3 for images of shape (n, height, width, 3)."""
-    blocks, hidden, scores = plan(size, classes, seed)
+def make(blocks: list[Block], hidden: np.ndarray, scores: np.ndarray, dropout: float) -> Any:
     x = images = tf.keras.Input((None, None, 3))
     for block in blocks:
         shortcut = x

@@ -1,6 +1,5 @@
 """Read TensorFlow's profiler, whose file is meant for TensorBoard."""
 
-import gc
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -8,15 +7,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from d2l_local.measure.profile import OUTSIDE, Profile, warm_up
-from d2l_local.patching import intercepted
-from d2l_local.tensorflow.hooks import Hooks
+from d2l_local.adapting import intercepted
+from d2l_local.measure.profile import OUTSIDE, Profile
 from d2l_local.tensorflow.native import synchronize
 
 import keras
 import tensorflow as tf
-
-__all__ = ["profile"]
 
 LAYER, EAGER = "layer: ", "EagerLocalExecute: "
 FUNCTIONS = ("__inference_", "__forward_", "__backward_")  # how a tf.function's name starts
@@ -32,15 +28,9 @@ class Event(NamedTuple):
         return self.start <= other.start <= self.end
 
 
-def profile(fn: Callable[[], Any], model: Any = None, *, warmup: int = 1) -> Profile:
-    """Where the time and memory of `fn()` go: by operator and, given the model, by layer.
-
-    `fn` is called `warmup` times first, so a training step is taken that many times more.
-    """
-    models = Hooks.models_in(model)
+def read(fn: Callable[[], Any], models: list[Any]) -> Profile:
     layers = [layer for each in models for layer in getattr(each, "_flatten_layers", list)()]
     labels = {layer.name: f"{layer.name} ({type(layer).__name__})" for layer in layers}
-    warm_up(fn, warmup)
 
     def marked(original: Any, layer: Any, /, *args: Any, **options: Any) -> Any:
         known = layer.name in labels
@@ -49,7 +39,6 @@ def profile(fn: Callable[[], Any], model: Any = None, *, warmup: int = 1) -> Pro
 
     device = "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
     with tempfile.TemporaryDirectory() as folder:
-        gc.collect()
         synchronize()
         before = _start_counting(device)
         with (
@@ -113,6 +102,7 @@ def _summed(events: list[Event], labels: dict[str, str]) -> Profile:
             scopes = [scope for part in parts for scope in (re.sub(r"_\d+$", "", part), part)]
         else:
             continue
+        name = re.sub("^_Mkl(Native)?(?=(Fused[MC])?)", lambda m: "_" * bool(m[2]), name)  # oneDNN
         layer = next((labels[scope] for scope in scopes if scope in labels), OUTSIDE)
         backward = bool({"gradient_tape", "gradients"} & set(event.name.split("/")))
         result.add(name, (event.end - event.start) / 1e12, layer if labels else None, backward)

@@ -1,11 +1,11 @@
 """A small GPT from Keras's layers. Chapter 17 shows these definitions as they stand here."""
 
-from d2l_local.models.gpt import initial_matrices, layer_at
+from typing import Any
+
+from d2l_local.models.gpt import layer_at
 
 import keras
 import tensorflow as tf
-
-__all__ = ["gpt"]
 
 
 def attend(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
@@ -70,21 +70,8 @@ class GPT(keras.Model):
         return self.scores(self.norm(x))
 
 
-def gpt(
-    vocabulary: int = 81,
-    width: int = 128,
-    layers: int = 4,
-    heads: int = 4,
-    context: int = 64,
-    *,
-    seed: int | None = None,
-) -> GPT:
-    """An untrained GPT, which turns tokens (batch, length) into scores (batch, length, vocabulary).
-
-    One seed gives the same weights in every framework. Chapter 17 explains each part.
-    """
-    matrices = initial_matrices(vocabulary, width, layers, heads, context, seed)
-    model = GPT(vocabulary, width, layers, heads, context)
+def make_gpt(matrices: dict[str, Any], *sizes: int) -> GPT:
+    model = GPT(*sizes)
     model(tf.zeros((1, 1), tf.int64))  # Keras makes its variables at the first call
     for path, matrix in matrices.items():
         layer = layer_at(model, path)

@@ -1,46 +1,23 @@
 """The names of "Dive into Deep Learning" 1.0.3, for PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from d2l_local.book import data, regression, traces
-from d2l_local.torch.native import Batches, train, usable_gpus
+from d2l_local.book import helpers, images, regression
+from d2l_local.torch.native import Batches, Hooks, Timer, usable_gpus
 
 import torch
-from torch.nn.functional import mse_loss
+from torch import nn
 
-__all__ = [
-    "evaluate_loss",
-    "get_data_ch11",
-    "linreg",
-    "load_array",
-    "show_trace_2d",
-    "squared_loss",
-    "train_ch11",
-    "train_concise_ch11",
-    "try_gpu",
-]
+# The aliases in the source text of the book's optimization chapter.
+arange, meshgrid, normal = torch.arange, torch.meshgrid, torch.normal
+tensor, zeros = torch.tensor, torch.zeros
+cos, cosh, sin, sinh = torch.cos, torch.cosh, torch.sin, torch.sinh
 
 
 def try_gpu(i: int = 0) -> Any:
     """GPU number `i` if there is one, and otherwise the CPU."""
     return torch.device("cuda", i) if 0 <= i < usable_gpus() else torch.device("cpu")
-
-
-def show_trace_2d(f: Callable[..., Any], results: Sequence[Any]) -> None:
-    """Draw the points from `train_2d` on the contours of `f`, which is given tensors."""
-    traces.show_trace(lambda *grid: f(*map(Batches.to_tensor, grid)), results)
-
-
-def get_data_ch11(batch_size: int = 10, n: int = 1500) -> tuple[Any, int]:
-    """Shuffled batches of the standardised airfoil data, and the number of features."""
-    features, targets = data.airfoil_arrays(n)
-    return load_array((features, targets), batch_size), features.shape[1]
-
-
-def load_array(data_arrays: Sequence[Any], batch_size: int, is_train: bool = True) -> Any:
-    """Batches of the arrays, reshuffled each epoch if `is_train`."""
-    return data.array_batches(Batches, data_arrays, batch_size, is_train)
 
 
 def linreg(X: Any, w: Any, b: Any) -> Any:
@@ -56,47 +33,34 @@ def squared_loss(y_hat: Any, y: Any) -> Any:
 def evaluate_loss(net: Callable[..., Any], data_iter: Any, loss: Callable[..., Any]) -> float:
     """The mean of `loss(net(X), y)` over the examples."""
 
-    @torch.no_grad()
-    def batch_loss(X: Any, y: Any) -> Any:
-        y_hat = net(X)
+    def matched(y_hat: Any, y: Any) -> Any:
         return loss(y_hat, y.reshape_as(y_hat) if y.numel() == y_hat.numel() else y)
 
-    return regression.mean_loss(batch_loss, data_iter)
+    with torch.no_grad():
+        return regression.evaluate_loss(net, data_iter, matched)
 
 
-def train_ch11(
-    trainer_fn: Callable[..., Any],
-    states: Any,
-    hyperparams: Any,
-    data_iter: Any,
-    feature_dim: int,
-    num_epochs: int = 2,
-) -> tuple[list[float], list[float]]:
-    """Fit a linear model with `trainer_fn(params, states, hyperparams)` as the update.
-
-    The update has to clear the gradients. Returns the training times and the losses.
-    """
-    batches = data.as_batches(data_iter, Batches)
-    w = torch.tensor(regression.starting_weights(batches, feature_dim), requires_grad=True)
+def by_hand(batches: Any, weights: Any, update: Callable[..., Any]) -> tuple[Any, Any]:
+    w = torch.tensor(weights, requires_grad=True)
     b = torch.zeros(1, dtype=w.dtype, requires_grad=True)
 
     def loss(X: Any, y: Any) -> Any:
-        return mse_loss(torch.addmm(b, X.float(), w), y.float().reshape(-1, 1)) / 2
+        return nn.functional.mse_loss(torch.addmm(b, X.float(), w), y.float().reshape(-1, 1)) / 2
 
     def step(X: Any, y: Any) -> None:
         loss(X, y).backward()
-        trainer_fn([w, b], states, hyperparams)
+        update([w, b])
 
-    return regression.fit(train, step, batches, loss, num_epochs)
+    return step, loss
 
 
 def train_concise_ch11(
     trainer_fn: Callable[..., Any], hyperparams: Any, data_iter: Any, num_epochs: int = 4
 ) -> None:
     """Fit a linear layer with the optimizer `trainer_fn(parameters, **hyperparams)`."""
-    batches = data.as_batches(data_iter, Batches)
+    batches = helpers.as_batches(data_iter, Batches)
     weights = torch.tensor(regression.starting_weights(batches).T)
-    layer = torch.nn.Linear(weights.shape[1], 1, dtype=weights.dtype)
+    layer = nn.Linear(weights.shape[1], 1, dtype=weights.dtype)
     layer.load_state_dict({"weight": weights, "bias": torch.zeros(1)})
     optimizer = trainer_fn(layer.parameters(), **hyperparams)
 
@@ -108,4 +72,42 @@ def train_concise_ch11(
         loss(X, y).backward()
         optimizer.step()
 
-    regression.fit(train, step, batches, loss, num_epochs)
+    regression.fit(Hooks, step, batches, loss, num_epochs)
+
+
+def evaluate_accuracy_gpu(net: Any, data_iter: Any, device: Any = None) -> float:
+    """The share of examples that `net` gets right. It leaves `net` in evaluation mode."""
+    if isinstance(net, nn.Module):
+        net.eval()
+        device = device or next((param.device for param in net.parameters()), None)
+
+    @torch.no_grad()
+    def predict(X: Any) -> Any:
+        return net([part.to(device) for part in X] if isinstance(X, list) else X.to(device))
+
+    return images.share_correct(predict, data_iter)
+
+
+def train_ch6(
+    net: Any, train_iter: Any, test_iter: Any, num_epochs: int, lr: float, device: Any
+) -> None:
+    """Give `net` new Xavier weights, and train it by SGD on the cross-entropy."""
+    report = images.Report(num_epochs, device)
+    for layer in net.modules():
+        if type(layer) in (nn.Linear, nn.Conv2d):
+            nn.init.xavier_uniform_(layer.weight)
+    print(f"training on {device}")
+    optimizer = torch.optim.SGD(net.to(device).parameters(), lr)
+
+    def step(X: Any, y: Any) -> tuple[Any, Any]:
+        if not net.training:
+            net.train()
+        scores = net(X.to(device))
+        losses = nn.functional.cross_entropy(scores, y.to(device), reduction="none")
+        optimizer.zero_grad()
+        losses.mean().backward()
+        optimizer.step()
+        return losses, scores
+
+    net.train()
+    images.fit(step, train_iter, lambda: evaluate_accuracy_gpu(net, test_iter), report, Timer())

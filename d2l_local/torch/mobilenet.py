@@ -1,25 +1,16 @@
 """MobileNetV3 from PyTorch's layers."""
 
-from d2l_local.models.mobilenet import NORM_EPSILON, NORM_MEMORY, Conv, Excite, plan
+from d2l_local.models.mobilenet import NORM_EPSILON, NORM_MEMORY, Block, Conv, Excite
 
 import numpy as np
 import torch
 from torch import nn
 
-__all__ = ["mobilenet_v3"]
-
 ACTIVATIONS = {"relu": nn.ReLU, "hard_swish": nn.Hardswish, None: nn.Identity}
 
 
-def mobilenet_v3(
-    size: str = "small", classes: int = 1000, *, dropout: float = 0.2, seed: int | None = None
-) -> nn.Module:
-    """An untrained "small" or "large" MobileNetV3 for images of shape (n, 3, height, width)."""
-    blocks, hidden, scores = plan(size, classes, seed)
-    body = [
-        (Residual if block.residual else nn.Sequential)(*map(_layer, block.layers))
-        for block in blocks
-    ]
+def make(blocks: list[Block], hidden: np.ndarray, scores: np.ndarray, dropout: float) -> nn.Module:
+    body = [(Residual if b.residual else nn.Sequential)(*map(_layer, b.layers)) for b in blocks]
     head = [_dense(hidden), nn.Hardswish(), nn.Dropout(dropout), _dense(scores)]
     return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)
 

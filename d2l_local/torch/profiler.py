@@ -1,44 +1,37 @@
 """Read PyTorch's profiler."""
 
-import gc
 import os
-import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from d2l_local.measure.profile import OUTSIDE, Profile, warm_up
-from d2l_local.torch.hooks import Hooks
+from d2l_local.frameworks import without_log
+from d2l_local.measure.profile import OUTSIDE, Profile
 from d2l_local.torch.native import synchronize
 
 import torch
-
-__all__ = ["profile"]
 
 LAYER = "layer: "
 COMPILED = ("Torch-Compiled Region", "## Call CompiledFxGraph", "CompiledFunction")
 BOOKKEEPING = ("autograd::", "torch::autograd::", "profiler::")
 
 
-def profile(fn: Callable[[], Any], model: Any = None, *, warmup: int = 1) -> Profile:
-    """Where the time and memory of `fn()` go: by operator and, given the model, by layer.
-
-    `fn` is called `warmup` times first, so a training step is taken that many times more.
-    """
-    models = Hooks.models_in(model)
-    warm_up(fn, warmup)
+def read(fn: Callable[[], Any], models: list[Any]) -> Profile:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports starting and stopping
-    device = "cuda" if torch.cuda.is_initialized() else None
-    gc.collect()
+    weights = [weight for each in models for weight in each.parameters()]
+    on_a_card = any(w.is_cuda for w in weights) if weights else torch.cuda.memory_allocated() > 0
     synchronize()
-    profiler = torch.autograd.profiler.profile(profile_memory=True, use_device=device)
-    with _without_warning(), _marking_layers(models), profiler:
+    profiler = torch.autograd.profiler.profile(
+        profile_memory=True, use_device="cuda" if on_a_card else None, use_kineto=True
+    )
+    # Every training step frees a tensor that is older than the profile, and C++ warns of that.
+    with without_log(b"Memory block of unknown size"), _marking_layers(models), profiler:
         fn()
         synchronize()
 
-    result = Profile(peak_bytes=_peak(profiler.kineto_results.events(), device))
+    kernels = on_a_card and any(event.self_device_time_total for event in profiler.function_events)
+    result = Profile(peak_bytes=_peak(profiler.kineto_results.events(), kernels))
     made_by: dict[int, str] = {}  # a node of the graph has the number of the call that made it
     for event in profiler.function_events:
         compiled = event.name.startswith(COMPILED)
@@ -49,32 +42,14 @@ def profile(fn: Callable[[], Any], model: Any = None, *, warmup: int = 1) -> Pro
         layer, backward = _owner(event, made_by)
         if event.sequence_nr >= 0 and not backward:
             made_by[event.sequence_nr] = layer
-        seconds = (event.self_device_time_total if device else event.self_cpu_time_total) / 1e6
+        seconds = (event.self_device_time_total if kernels else event.self_cpu_time_total) / 1e6
         name = "compiled code" if compiled else event.name
         result.add(name, seconds, layer if models else None, backward)
     if "compiled code" in result.operators:
-        result.notes.append(
-            "Compiled code is timed whole: its fused kernels and layers are hidden."
-        )
+        result.notes.append("Compiled code is timed whole: its kernels and layers are hidden.")
     if torch.backends.mps.is_available():
         result.notes.append("For Apple's GPU, PyTorch reports only the CPU's time and memory.")
     return result
-
-
-@contextmanager
-def _without_warning() -> Iterator[None]:
-    """Drop C++'s warning that an older tensor was freed, which every training step sets off."""
-    with tempfile.TemporaryFile() as log:
-        stderr = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            log.seek(0)
-            kept = b"".join(line for line in log if b"Memory block of unknown size" not in line)
-            print(kept.decode(errors="replace"), end="", file=sys.stderr)
 
 
 @contextmanager
@@ -110,9 +85,9 @@ def _owner(event: Any, made_by: dict[int, str]) -> tuple[str, bool]:
     return OUTSIDE, False
 
 
-def _peak(events: list[Any], device: str | None) -> int:
+def _peak(events: list[Any], kernels: bool) -> int:
     """Add up the allocations and releases in order: on the fullest GPU, if one is in use."""
-    kind = torch.autograd.DeviceType.CUDA if device else torch.autograd.DeviceType.CPU
+    kind = torch.autograd.DeviceType.CUDA if kernels else torch.autograd.DeviceType.CPU
     held: dict[int, int] = defaultdict(int)
     peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):

@@ -1,11 +1,11 @@
 """A small GPT from PyTorch's layers. Chapter 17 shows these definitions as they stand here."""
 
-from d2l_local.models.gpt import initial_matrices, layer_at
+from typing import Any
+
+from d2l_local.models.gpt import layer_at
 
 import torch
 from torch import Tensor, nn
-
-__all__ = ["gpt"]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -67,21 +67,8 @@ class GPT(nn.Module):
         return self.scores(self.norm(self.blocks(x)))
 
 
-def gpt(
-    vocabulary: int = 81,
-    width: int = 128,
-    layers: int = 4,
-    heads: int = 4,
-    context: int = 64,
-    *,
-    seed: int | None = None,
-) -> GPT:
-    """An untrained GPT, which turns tokens (batch, length) into scores (batch, length, vocabulary).
-
-    One seed gives the same weights in every framework. Chapter 17 explains each part.
-    """
-    matrices = initial_matrices(vocabulary, width, layers, heads, context, seed)
-    model = GPT(vocabulary, width, layers, heads, context)
+def make_gpt(matrices: dict[str, Any], *sizes: int) -> GPT:
+    model = GPT(*sizes)
     for path, matrix in matrices.items():
         layer_at(model, path).weight = nn.Parameter(torch.from_numpy(matrix))
     return model

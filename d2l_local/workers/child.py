@@ -19,10 +19,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from d2l_local.workers import network
+
 import cloudpickle
 import psutil
-
-GRACE = 5  # seconds that workers get to exit, once all have their results
 
 
 def _die_with(pid: int) -> None:
@@ -63,11 +63,14 @@ def _note_where_we_are(folder: Path) -> None:
     _leave(folder / "stack", "".join(traceback.format_stack(frame)).encode())
 
 
-def main(script: str, folder: Path, seconds: float) -> None:
-    near_the_deadline = threading.Timer(seconds, _note_where_we_are, [folder])
+def main(script: str, folder: Path, deadline: float, launcher: int) -> None:
+    near_the_deadline = threading.Timer(deadline - time.time(), _note_where_we_are, [folder])
     near_the_deadline.daemon = True
-    near_the_deadline.start()
     try:
+        if note := os.environ.pop("D2L_LOCAL_NETWORK", ""):  # before there is a second thread
+            network.enter(Path(note), os.environ["RANK"] == "0", deadline)
+        threading.Thread(target=_die_with, args=[launcher], daemon=True).start()
+        near_the_deadline.start()
         result = runpy.run_path(script, run_name="__main__")["result"]
         _leave(folder / "result", cloudpickle.dumps(result))
     except Exception as error:
@@ -99,13 +102,12 @@ def _wait_for_the_rest(folder: Path) -> None:
         time.sleep(0.02)
     if sys.platform != "win32":
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(2 * GRACE)
+        signal.alarm(10)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_die_with, args=(int(sys.argv[4]),), daemon=True).start()
     _take_children_along()
     _keep_remarks(Path(sys.argv[2]))
-    main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]) - time.time())
+    main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4]))
     _wait_for_the_rest(Path(sys.argv[2]))
     gc.freeze()  # or Python would search a whole framework for garbage as it exits

@@ -9,8 +9,6 @@ from pathlib import Path
 
 from d2l_local.frameworks import TRACKS
 
-import psutil
-
 HOST = "127.0.0.1"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -34,12 +32,18 @@ def roles(engine: str | None, workers: int, folder: Path) -> dict[str, Variables
         team = {name: own | shared for name, own in team.items()}
     elif engine == "tensorflow":
         cluster = {"worker": [f"{HOST}:{port}" for port in _free_ports(workers)]}
+        # gRPC would send even loopback's traffic to a proxy, except for these hosts.
+        not_proxied = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
         for rank, own in enumerate(team.values()):
             task = {"type": "worker", "index": rank}
             own["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-            own["no_grpc_proxy"] = ",".join(filter(None, [HOST, _not_proxied()]))
+            own["no_grpc_proxy"] = f"{HOST},{not_proxied}".strip(",")
+            if os.environ.get("D2L_LOCAL_OPEN_PORTS") != "1":  # it listens on every interface
+                own["D2L_LOCAL_NETWORK"] = str(folder / "network")
     elif engine == "mxnet":
-        servers = _servers()
+        asked = os.environ.get("DMLC_NUM_SERVER", "").strip() or "1"
+        if not asked.isdecimal() or (servers := int(asked)) < 1:
+            raise ValueError(f"DMLC_NUM_SERVER must be a whole number, at least 1, not {asked!r}")
         shared = {"DMLC_PS_ROOT_URI": HOST, "DMLC_PS_ROOT_PORT": f"{_free_ports(1)[0]}"}
         shared |= {"DMLC_NODE_HOST": HOST, "DMLC_INTERFACE": LOOPBACK}
         shared |= {"DMLC_NUM_WORKER": f"{workers}", "DMLC_NUM_SERVER": f"{servers}"}
@@ -52,22 +56,11 @@ def roles(engine: str | None, workers: int, folder: Path) -> dict[str, Variables
 
 def _loopback() -> str:
     """The interface's name. On Windows, it can depend on the system's language."""
+    import psutil
+
     interfaces = psutil.net_if_addrs().items()
     found = (name for name, own in interfaces if HOST in [each.address for each in own])
     return next(found, LOOPBACK)
-
-
-def _not_proxied() -> str:
-    """gRPC would send even loopback's traffic to a proxy, except for these hosts."""
-    return os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-
-
-def _servers() -> int:
-    """How many of MXNet's servers to start. It is MXNet's own variable that says so."""
-    asked = os.environ.get("DMLC_NUM_SERVER", "").strip() or "1"
-    if not asked.isdecimal() or int(asked) < 1:
-        raise ValueError(f"DMLC_NUM_SERVER must be a whole number, at least 1, not {asked!r}")
-    return int(asked)
 
 
 def _free_ports(count: int) -> list[int]:

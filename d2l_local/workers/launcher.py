@@ -6,35 +6,25 @@ import json
 import math
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
-from d2l_local.arguments import whole_number
-from d2l_local.display.interrupts import refuse_if_stopped
+from d2l_local.core.arguments import whole_number
 from d2l_local.display.live import status_line
-from d2l_local.workers.child import GRACE
 from d2l_local.workers.engines import roles
-from d2l_local.workers.parcel import pack
 from d2l_local.workers.script import script_of
 
-import psutil
-
-THREAD_LIMITS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "TF_NUM_INTRAOP_THREADS",
-)
+THREADS = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
+THREADS += ["VECLIB_MAXIMUM_THREADS", "TF_NUM_INTRAOP_THREADS"]
+GRACE = 5  # seconds that workers get to exit, once all have their results
 POLL = 0.02  # seconds between looks at the workers
 SERVE = "from d2l_local import frameworks\nframeworks.load('mxnet')  # which takes up the role\n"
 
@@ -54,28 +44,28 @@ def launch(
 ) -> list[Any]:
     """Run `worker(**arguments)` in `workers` new processes, and return what each returns.
 
-    Each gets a copy of the worker and of what it uses, as they are now. It has RANK and WORLD_SIZE
-    in its environment, and the variables by which `engine` finds the others. Several workers share
-    out the cores, unless `threads` says how many each may use. What they print, and their
-    warnings, are shown at the end.
+    Each gets a copy of the worker and of what it uses, and has RANK and WORLD_SIZE in its
+    environment. They share out the cores, unless `threads` says how many each may use. What they
+    print, and their warnings, are shown at the end. If one raises or dies, or `timeout` seconds
+    pass, all are stopped and WorkerError says why. No other machine can reach them.
 
-    If one raises or dies, or `timeout` seconds pass, all are stopped and WorkerError says why.
-    An interrupt stops them too.
+    With `engine=None` they only run side by side. Otherwise they join by PyTorch's
+    `init_process_group("gloo", os.environ["INIT_METHOD"], ...)`, MXNet's
+    `mx.kv.create("dist_sync")` or TensorFlow's `MultiWorkerMirroredStrategy()`.
     """
+    import joblib
+
     workers = whole_number("workers", workers)
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
     if threads is None and workers > 1:
-        threads = max(1, (os.cpu_count() or 1) // workers)
-    limits = (
-        {}
-        if threads is None
-        else dict.fromkeys(THREAD_LIMITS, f"{whole_number('threads', threads)}")
-    )
-    refuse_if_stopped()
+        threads = max(1, joblib.cpu_count() // workers)  # those that we are allowed to use
+    limits = {} if threads is None else {x: f"{whole_number('threads', threads)}" for x in THREADS}
 
     with ExitStack() as stack:
-        folder = stack.enter_context(_shared_folder())
+        # PyTorch takes its meeting place from a URL, in which these would end the path.
+        home = "/tmp" if sys.platform != "win32" and set("?#") & set(gettempdir()) else None
+        folder = Path(stack.enter_context(TemporaryDirectory(dir=home, ignore_cleanup_errors=True)))
         script = _program(worker, arguments, folder)
         team: list[_Process] = []
         for name, variables in roles(engine, workers, folder).items():
@@ -93,23 +83,10 @@ def launch(
         return [pickle.loads((member.folder / "result").read_bytes()) for member in team[:workers]]
 
 
-@contextmanager
-def _shared_folder() -> Iterator[Path]:
-    # PyTorch takes its meeting place from a URL, in which these would end the path.
-    unfit = sys.platform != "win32" and set("?#") & set(tempfile.gettempdir())
-    folder = Path(tempfile.mkdtemp(dir="/tmp" if unfit else None))
-    try:
-        yield folder
-    finally:
-        end = time.monotonic() + GRACE  # on Windows, a dying process holds on to its files
-        shutil.rmtree(folder, ignore_errors=True)
-        while folder.exists() and time.monotonic() < end:
-            time.sleep(POLL)
-            shutil.rmtree(folder, ignore_errors=True)
-
-
 def _program(worker: Callable[..., Any], arguments: dict[str, Any], folder: Path) -> str:
-    """A script if that is faithful, since it runs decorators afresh. Otherwise a pickle."""
+    """A script if that is faithful, or else a pickle, which a worker's own children cannot use."""
+    from d2l_local.workers.parcel import pack
+
     if not callable(worker):
         raise TypeError(f"the worker must be a function, not {worker!r}")
     with suppress(ValueError):  # some built-in functions have no signature
@@ -192,9 +169,7 @@ class _Process:
 
     def last_words(self) -> str:
         warned = "".join(f"{kind}: {message}\n" for kind, message in self.warnings())
-        return (
-            self.read("stderr")[-2000:] + warned[-1000:] + self.read("remarks")[-2000:]
-        ).rstrip()
+        return self.read("stderr")[-2000:] + warned[-1000:] + self.read("remarks")[-2000:].rstrip()
 
     def failed(self, is_worker: bool) -> bool:
         status = self.process.poll()
@@ -216,11 +191,8 @@ class _Process:
         return f"{self.name} {how}\n{self.last_words()}".strip()
 
     def stop(self) -> None:
-        with suppress(ProcessLookupError, PermissionError, psutil.NoSuchProcess):
-            if sys.platform != "win32":
+        if sys.platform != "win32":  # there, the child's job takes its own children along
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
-            elif self.process.poll() is None:
-                for child in psutil.Process(self.process.pid).children(recursive=True):
-                    child.kill()
         self.process.kill()
         self.process.communicate()

@@ -33,19 +33,15 @@ class _Packer(cloudpickle.Pickler):
             self.lines[value.co_filename] = linecache.getlines(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name
         if isinstance(value, CACHED):  # pickle would look for it by name, in the wrong __main__
-            return _cached, (value.__wrapped__, value.cache_parameters())
+            options = value.cache_parameters()
+            return lambda function: functools.lru_cache(**options)(function), (value.__wrapped__,)
         return super().reducer_override(value)
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
 
 
 def pack(worker: Callable[..., Any], arguments: Mapping[str, Any]) -> bytes:
     """The worker's own module goes by value, as it is now. Others are imported afresh."""
-    home = sys.modules.get(getattr(worker, "__globals__", {}).get("__name__", ""))
-    if home and home.__name__ in cloudpickle.list_registry_pickle_by_value():
-        home = None
+    name = getattr(worker, "__globals__", {}).get("__name__", "")
+    home = None if name in cloudpickle.list_registry_pickle_by_value() else sys.modules.get(name)
     packer = _Packer(file := io.BytesIO())
     if home:
         cloudpickle.register_pickle_by_value(home)

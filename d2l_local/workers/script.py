@@ -3,17 +3,18 @@
 import ast
 import builtins
 import inspect
+import linecache
 import math
+import os
 import symtable
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from d2l_local.frameworks import TRACKS
-from d2l_local.workers.faithful import why_not_from_source
 
 import numpy as np
 
@@ -76,13 +77,16 @@ class _Script:
         value = self.namespace[name]
         if hasattr(builtins, name) and inspect.unwrap(value) is getattr(builtins, name):
             return  # IPython puts its own wrapper of `open` among a notebook's names
+        alias = "" if name == getattr(value, "__name__", "") else f" as {name}"
         if isinstance(value, ModuleType):
-            alias = f" as {name}" if name != value.__name__ else ""
             self.imports.append(f"import {value.__name__}{alias}")
         elif self._is_ours(value) and value.__name__ != name:
             self.functions.append(f"{name} = {self.argument(name, value)}")
         elif self._is_ours(value):
-            source = _source(value)
+            try:
+                source = textwrap.dedent(inspect.getsource(value)).strip()
+            except OSError as error:
+                raise ValueError(f"{name} has no source: define it in a cell or a file") from error
             for used in _globals_in(symtable.symtable(source, name, "exec")):
                 self._add(used)
             if reason := why_not_from_source(value, source):
@@ -90,22 +94,16 @@ class _Script:
             self._add_submodules(source)
             self.functions.append(source)
         elif home := self._home_of(value):
-            alias = f" as {name}" if name != value.__name__ else ""
             self.imports.append(f"from {home} import {value.__name__}{alias}")
         else:
             self.constants.append(f"{name} = {self._literal(name, value)}")
 
     def _add_submodules(self, source: str) -> None:
         """Importing `xml` does not import `xml.dom`, so import each such name that is used."""
-        for node in ast.walk(ast.parse(source)):
-            root, _, rest = (
-                ast.unparse(node).partition(".") if isinstance(node, ast.Attribute) else ("",) * 3
-            )
-            package = self.namespace.get(root)
-            if (
-                isinstance(package, ModuleType)
-                and (name := f"{package.__name__}.{rest}") in sys.modules
-            ):
+        for node in (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.Attribute)):
+            root, _, rest = ast.unparse(node).partition(".")
+            name = f"{getattr(package := self.namespace.get(root), '__name__', '')}.{rest}"
+            if isinstance(package, ModuleType) and name in sys.modules:
                 own = root == package.__name__  # or the import would bind a name of its own
                 self.imports.append(f"import {name}" if own else f"__import__({name!r})")
 
@@ -144,17 +142,77 @@ class _Script:
         return home if there is value and home != self.namespace.get("__name__") else None
 
 
-def _source(function: Callable[..., Any]) -> str:
-    try:
-        return textwrap.dedent(inspect.getsource(function)).strip()
-    except OSError as error:
-        name = function.__name__
-        raise ValueError(f"{name} has no source: define it in a notebook or a file") from error
-
-
 def _globals_in(table: symtable.SymbolTable) -> Iterator[str]:
     for symbol in table.get_symbols():
         if symbol.is_declared_global() or (symbol.is_global() and symbol.is_referenced()):
             yield symbol.get_name()
     for child in table.get_children():
         yield from _globals_in(child)
+
+
+def why_not_from_source(function: Callable[..., Any], source: str) -> str | None:
+    inner = inspect.unwrap(function)
+    if names := inner.__code__.co_freevars:
+        return f"uses {', '.join(names)} from the function in which it was made"
+    if _edited(inner.__code__):
+        return "was imported from a file that has changed since"
+    namespace = dict(inner.__globals__)
+    try:
+        exec(source, namespace)
+        again = namespace[inner.__name__]
+    except Exception as error:
+        return f"cannot be defined again from its source ({error})"
+    texts = set(_constants(inspect.unwrap(again).__code__)) - {again.__doc__}
+    if not texts <= set(_constants(inner.__code__)):
+        return "holds a string that changes when its source is unindented"
+    if list(_layers(again)) != list(_layers(function)):
+        return "has defaults, decorators or attributes that its source no longer gives it"
+    return None
+
+
+def _edited(code: CodeType) -> bool:
+    import psutil
+
+    path = code.co_filename
+    is_a_cell = linecache.cache.get(path, ())[1:2] == (None,)  # kept in memory, with no date
+    started = psutil.Process().create_time()
+    if is_a_cell or not os.path.isfile(path) or os.path.getmtime(path) < started:
+        return False
+    try:
+        now = compile("".join(linecache.getlines(path)), path, "exec", dont_inherit=True)
+    except SyntaxError:
+        return True
+    return code not in _codes(now)
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _constants(code: CodeType) -> Iterator[str]:
+    return (x for each in _codes(code) for x in each.co_consts if isinstance(x, str) and "\n" in x)
+
+
+def _layers(function: Any) -> Iterator[object]:
+    """What was fixed when it was defined: for each decorator, and then for the function."""
+    while hasattr(function, "__wrapped__"):
+        cells = getattr(function, "__closure__", None) or ()
+        plain = [cell for cell in cells if _is_plain(cell)]
+        yield type(function), function.__code__ if inspect.isfunction(function) else None
+        yield [repr(cell.cell_contents) for cell in plain]
+        function = function.__wrapped__
+    named = (function.__kwdefaults__ or {}) | vars(function)
+    yield list(named)
+    for value in [*(function.__defaults__ or ()), *named.values()]:
+        is_lambda = getattr(value, "__name__", "") == "<lambda>"  # a new one each time
+        yield value.__code__.co_code if is_lambda else (type(value), repr(value))
+
+
+def _is_plain(cell: Any) -> bool:
+    try:
+        return isinstance(cell.cell_contents, int | float | str)
+    except ValueError:  # it is empty
+        return False

@@ -94,7 +94,7 @@ import time
 from typing import Self
 
 # %%
-# include: d2l_local.measure.timer.Timer
+# include: d2l_local.core.timer.Timer
 
 # %% [markdown]
 # The method `wait` does nothing yet, so this is the naive stopwatch that anyone would write. Why

@@ -236,9 +236,45 @@ def sgd_step(X, y, params, lr):
 
 
 # %% [markdown]
-# That is the whole algorithm. The rest is bookkeeping, which `d2l.train` does for us. It feeds
-# batches to our step, and stops the clock now and then to measure the loss on all the data. It
-# draws the curve as it goes, and returns the measurements as a **history**.
+# That is one step. A **training loop** takes such a step on every batch, one epoch after another.
+
+# %% tags=["nbval-check-output"]
+params = init_params(features.shape[1], SEED)
+batches = d2l.Batches(features, targets, batch_size=10, seed=SEED)
+for epoch in (1, 2):
+    for X, y in batches:
+        sgd_step(X, y, params, lr=0.05)
+    whole_loss = mean_loss(d2l.to_tensor(features), d2l.to_tensor(targets), params)
+    print(f"after epoch {epoch}, the loss is {d2l.to_numpy(whole_loss):.4f}")
+
+# %% [markdown]
+# That is the whole algorithm, and you have trained a model: one epoch brought the loss close to the
+# optimum of 0.2417. The second left it a little higher, since every batch pushes the weights in a
+# slightly different direction.
+#
+# To compare runs, we need more than two numbers. We want the loss at many points, and a clock that
+# stops while we measure it. `d2l.train` does that bookkeeping for the rest of the course. Here is
+# its loop, printed from the package's source. Can you find our call of the step in it?
+
+# %% tags=["nbval-check-output"]
+import inspect
+
+from d2l_local.core.train import loop
+
+print(inspect.getsource(loop))
+
+# %% [markdown]
+# The `for` is our loop over the batches, and `step(*batch)` is `step(X, y)`. Two helpers do the
+# rest. `feed` hands out the batches, and counts those that have been used. `run` holds the clock and
+# decides when to stop. When a measurement is due, the `break` leaves the `with` block, so the clock
+# is off while `run.record()` measures the loss. The `while` then carries on from the same place.
+# You can pass over `after_epoch` for now. It is a function that you may give, to be called after
+# each epoch, and the first exercise uses it.
+#
+# The measurements come back as a **history**, and are drawn as they arrive. `d2l.train` would
+# measure the loss ten examples at a time, as it trains, because some losses compare the examples
+# within a batch. Ours only averages them, so one large batch gives the same number much sooner. We
+# pass that as `eval_batches`, in a small function of our own that makes one whole run.
 
 
 # %% tags=["setup"]
@@ -249,6 +285,7 @@ def run(data, batch_size, lr, epochs, seed, order="shuffle", **options):
         batches=d2l.Batches(*data, batch_size=batch_size, order=order, seed=seed),
         loss=lambda X, y: mean_loss(X, y, params),
         epochs=epochs,
+        eval_batches=d2l.Batches(*data, batch_size=len(data[1])),
         **options,
     )
 
@@ -262,8 +299,7 @@ scratch = run(airfoil, batch_size=10, lr=0.05, epochs=2, seed=SEED)
 scratch
 
 # %% [markdown]
-# The loss falls quickly, and then jitters just above the optimum of 0.2417. You have trained a
-# model.
+# The loss falls quickly, and then jitters just above the optimum of 0.2417.
 #
 # But is the code right? A falling loss proves little, since training survives many bugs. So here is
 # the same algorithm again, in plain NumPy, with chapter 02's formula for the gradient. The same
@@ -585,7 +621,8 @@ def concise_model(lr, seed):
 # %% tags=["nbval-check-output"]
 step, loss = concise_model(lr=0.05, seed=SEED)
 batches = d2l.Batches(features, targets, batch_size=10, seed=SEED)
-concise = d2l.train(step, batches, loss, epochs=2, plot=False)
+everything = d2l.Batches(features, targets, batch_size=n)
+concise = d2l.train(step, batches, loss, epochs=2, eval_batches=everything, plot=False)
 d2l.expect("the concise loss", concise.loss, scratch.loss, rtol=0, atol=1e-5)
 print(f"All {len(concise.loss)} recorded losses match; the last is {concise.loss[-1]:.5f}.")
 
@@ -846,6 +883,7 @@ def network_run(batch_size, lr, seed):
         step,
         d2l.Batches(pictures, labels, batch_size=batch_size, seed=seed),
         loss,
+        eval_batches=d2l.Batches(pictures, labels, batch_size=2048),
         target=NETWORK_TARGET,
         steps=150 + 20_000 // batch_size,  # give up after this many
         record_every=max(500, 2 * batch_size),  # examples between measurements of the loss

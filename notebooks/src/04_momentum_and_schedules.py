@@ -89,7 +89,7 @@ from typing import Any
 to_numpy = d2l.to_numpy
 
 # %% tags=["setup"]
-# include: d2l_local.training.rules.descend
+# include: d2l_local.rules.descend
 
 # %% [markdown]
 # We need a loss that is simple enough to draw. Near its minimum, any smooth loss looks like a bowl.

@@ -1146,11 +1146,6 @@ show_costs(rows)
 # part of the original peak is left. (The plain pass may take a different time here than it did in
 # section 4, since a machine's speed drifts. Compare times only within one table.)
 
-# %% [markdown] tags=["tensorflow"]
-# The course switches off TensorFlow's oneDNN library, so that results repeat exactly from run to
-# run, and that is the library that would use a CPU's 16-bit instructions. To try it, set the
-# environment variable `TF_ENABLE_ONEDNN_OPTS=1` before you start Jupyter.
-
 # %% [markdown]
 # To see how much the hardware matters, here is a **recorded run**, which we made beforehand in
 # PyTorch. Its processor has `bfloat16` instructions. We measured the GPT twice: once as the

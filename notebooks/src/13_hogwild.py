@@ -34,6 +34,7 @@ from contextlib import nullcontext
 
 from d2l_local import torch as d2l
 
+import joblib
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
@@ -49,6 +50,7 @@ from contextlib import nullcontext
 
 from d2l_local import mxnet as d2l  # before MXNet: it lets MXNet load beside NumPy 1.26
 
+import joblib
 import matplotlib.pyplot as plt
 import mxnet as mx
 import numpy as np
@@ -64,6 +66,7 @@ from contextlib import nullcontext
 
 from d2l_local import tensorflow as d2l  # before TensorFlow: it quietens the start-up
 
+import joblib
 import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
@@ -274,7 +277,7 @@ def products_per_second():
     return speeds
 
 
-cores, rows = max(2, min(8, os.cpu_count())), []
+cores, rows = max(2, min(8, joblib.cpu_count())), []
 for threads in (1, cores):
     speeds = d2l.launch(products_per_second, cores, engine=None, threads=threads)
     least, median, most = np.percentile(np.sum(speeds, axis=0), [0, 50, 100])

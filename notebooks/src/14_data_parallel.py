@@ -481,7 +481,8 @@ def ddp_step(model, workers, pieces):
 def join(width=WIDTH):
     rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device, backend = torch.device("cpu"), "gloo"
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):  # one for each
+    usable = torch.cuda.is_available() and dist.is_nccl_available()
+    if usable and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):  # one for each
         device, backend = torch.device("cuda", int(os.environ["LOCAL_RANK"])), "nccl"
         torch.cuda.set_device(device)
     meeting = os.environ.get("INIT_METHOD", "env://")  # torchrun uses the default
@@ -560,8 +561,10 @@ def join(width=WIDTH):
 # before any other operation. The step is the one from section 3. (Keras 3's `fit` does not work
 # under it.)
 #
-# **TensorFlow's workers listen on every network interface**, even when given loopback addresses,
-# and they check no password. Run this on a network that you trust, or behind a firewall.
+# TensorFlow's workers accept connections from any machine, and check no password. So on Linux,
+# `d2l.launch` gives ours a private network, which nothing outside can reach. Where it cannot, as on
+# macOS and Windows, it stops and asks you first. If you trust your network or have a firewall, run
+# `os.environ["D2L_LOCAL_OPEN_PORTS"] = "1"` in a cell, and go on.
 
 
 # %% tags=["tensorflow"]
@@ -915,7 +918,8 @@ import torch
 import torch.distributed as dist
 
 device = torch.device("cpu")
-if torch.cuda.is_available():
+cards = torch.cuda.device_count() if torch.cuda.is_available() and dist.is_nccl_available() else 0
+if cards >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):  # one for each worker on this machine
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
 torch.manual_seed(0)  # the same data and the same order everywhere
 X = torch.randn(1000, 20)

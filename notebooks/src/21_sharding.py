@@ -224,8 +224,8 @@ def connect():
 # piece $j$ to worker $j$, who adds up what arrives. The `group_key` names our set of workers, and
 # each call has an `instance_key`, by which their calls are matched up.
 #
-# **TensorFlow's workers listen on every network interface**, and check no password. Run this on a
-# network that you trust, or behind a firewall.
+# As in [chapter 14](14_data_parallel.ipynb), our workers get a private network. Where the system
+# has none to give, `d2l.launch` stops, and says how to go on if you trust the network you are on.
 
 
 # %% tags=["tensorflow"]
@@ -1326,7 +1326,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 device = torch.device("cpu")
-if torch.cuda.is_available():
+cards = torch.cuda.device_count() if torch.cuda.is_available() and dist.is_nccl_available() else 0
+if cards >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):  # one for each worker on this machine
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
 torch.manual_seed(0)  # the same weights and data everywhere
 blocks = [nn.Sequential(nn.Linear(48, 48), nn.Tanh()) for _ in range(4)]

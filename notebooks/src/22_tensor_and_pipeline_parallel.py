@@ -473,8 +473,8 @@ def gradient_job(w, loss):
 # nothing more to the sum (`"Id"`). `tf.custom_gradient` wants the forward *result*, and a
 # *function* for the backward pass.
 #
-# **TensorFlow's workers listen on every network interface**, and check no password. Run this on a
-# network that you trust, or behind a firewall.
+# As in [chapter 14](14_data_parallel.ipynb), our workers get a private network. Where the system
+# has none to give, `d2l.launch` stops, and says how to go on if you trust the network you are on.
 
 
 # %% tags=["tensorflow"]
@@ -1510,7 +1510,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 device = torch.device("cpu")
-if torch.cuda.is_available():
+cards = torch.cuda.device_count() if torch.cuda.is_available() and dist.is_nccl_available() else 0
+if cards >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):  # one for each worker on this machine
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
 torch.manual_seed(0)  # every worker needs the same weights, and the SAME batch
 blocks = [nn.Sequential(nn.Linear(16, 96), nn.GELU(), nn.Linear(96, 16)) for _ in range(2)]

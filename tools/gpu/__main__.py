@@ -1,6 +1,6 @@
 """Run the GPU experiments, each in a process of its own, and write their recorded runs.
 
-It needs the package and PyTorch, and nothing of Jupyter's.
+It needs only PyTorch, NumPy and matplotlib, and for chapter 23 SciPy.
 """
 
 import argparse
@@ -11,15 +11,17 @@ import tempfile
 from pathlib import Path
 
 from d2l_local import frameworks
-from d2l_local.data.recorded import recorded_folder, save_recorded
+from d2l_local.data.files import recorded_folder
+from d2l_local.measure.machine import processor
 
 from tools.course import ROOT, CourseError, chapter_sources
+from tools.recording import save_recorded
 
 LIMIT = 570  # seconds for one chapter
 
 
 def record(chapter: str, folder: Path) -> None:
-    from d2l_local import torch as d2l
+    from d2l_local.torch.native import about
 
     from tools.gpu import experiments
 
@@ -27,7 +29,10 @@ def record(chapter: str, folder: Path) -> None:
     for row in experiments.EXPERIMENTS[chapter](experiments.Sizes()):
         rows.append(row)
         print(" ", ", ".join(f"{name}: {value}" for name, value in row.items()), flush=True)
-    print("Wrote", save_recorded(f"{chapter}_gpu", rows, "pytorch", d2l.describe_machine(), folder))
+    framework, gpus = about()  # and not describe_machine, which needs psutil
+    machine = {"processor": processor(), "logical cores": os.cpu_count(), "framework": framework}
+    machine["GPUs"] = ", ".join(gpus)
+    print("Wrote", save_recorded(f"{chapter}_gpu", rows, "pytorch", machine, folder))
 
 
 def run_apart(chapter: str, folder: Path) -> bool:

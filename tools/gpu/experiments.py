@@ -17,7 +17,6 @@ from torch.utils.checkpoint import checkpoint
 
 from speedrun import plan, rungs
 from speedrun.pytorch import ladder
-from tools.speedrun.scorer import TARGET, score, scored_windows
 
 Rows = Iterator[dict[str, Any]]
 GPU = torch.device("cuda")
@@ -38,7 +37,6 @@ class Sizes:
     batch: int = 8  # passages
     lengths: tuple[int, ...] = (512, 1024, 2048, 4096, 8192)  # for attention
     rungs: tuple[str, ...] = tuple(rungs.ladder())
-    target: float = TARGET
 
 
 def half() -> torch.dtype:
@@ -61,13 +59,24 @@ def time_and_memory(work: Callable[[], Any], s: Sizes) -> dict[str, float]:
     return {"ms": 1000 * taken, "peak MB": torch.cuda.max_memory_allocated() / 1e6}
 
 
+class Recomputed(torch.nn.Module):
+    """Replacing a block's own `forward` would make a cycle, and keep it on the card after use."""
+
+    def __init__(self, block: torch.nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return checkpoint(self.block, x, use_reentrant=False)
+
+
 def gpt_step(
     s: Sizes, batch: int, mixed: bool = True, recompute: bool = False, compiled: bool = False
 ) -> Callable[[], None]:
     """A step for timing. Its loss is not scaled, so `float16` would not train well."""
     model = d2l.gpt(81, s.width, s.layers, max(1, s.width // 64), s.context, seed=0).to(GPU)
-    for block in model.blocks if recompute else ():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if recompute:
+        model.blocks = type(model.blocks)(*map(Recomputed, model.blocks))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     runner = torch.compile(model, dynamic=False) if compiled else model
     tokens = torch.randint(81, (batch, s.context + 1), device=GPU)
@@ -179,6 +188,8 @@ def attention(s: Sizes) -> Rows:
 
 def speedrun(s: Sizes) -> Rows:
     """The ladder's own steps, with seed 1. Scoring is off the clock, and so is a first run."""
+    from tools.speedrun.scorer import TARGET, score, scored_windows  # it alone needs SciPy
+
     text, validation = d2l.load_austen()
     vocabulary = d2l.Vocabulary(text, validation)
     tokens, scored = vocabulary.encode(text), scored_windows(vocabulary.encode(validation))
@@ -212,7 +223,7 @@ def speedrun(s: Sizes) -> Rows:
     with GPU, patch.object(ladder, "inputs_of", inputs_of):
         run(rungs.ladder()["record"], np.inf)  # loads the GPU's libraries
         for name in s.rungs:
-            yield {"rung": name} | run(rungs.ladder()[name], s.target)
+            yield {"rung": name} | run(rungs.ladder()[name], TARGET)
 
 
 EXPERIMENTS: dict[str, Callable[[Sizes], Rows]] = {

@@ -1,7 +1,6 @@
 """Mark a folder of returned handouts. This runs the students' code."""
 
 import argparse
-import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from d2l_local import frameworks
 
+import joblib
 from tqdm import tqdm
 
 from tools.course import CourseError, add_choices, chapter_sources, tracks
@@ -48,7 +48,7 @@ def read_wanted(path: Path, chapter: str, framework: str) -> Submission:
 def mark_folder(folder: Path, args: argparse.Namespace) -> list[Result]:
     from tools.marking.run import Limits, mark
 
-    limits = Limits(args.seconds, args.memory, max(1, (os.cpu_count() or 1) // args.jobs))
+    limits = Limits(args.seconds, args.memory, max(1, joblib.cpu_count() // args.jobs))
     results, jobs, stop = [], [], threading.Event()
     for path in files_in(folder):
         result = Result(path.relative_to(folder).as_posix())

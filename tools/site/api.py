@@ -14,7 +14,7 @@ SECTIONS = {
     "Text": "load_austen load_text Vocabulary text_batches",
     "Models": "gpt mobilenet_v3",
     "Timing": """Timer synchronize benchmark measure.benchmark.Measurement compare
-        measure.benchmark.Comparison measure.benchmark.Ratio sweep measure.sweep_result.Sweep""",
+        measure.benchmark.Comparison measure.benchmark.Ratio sweep measure.sweep.Sweep""",
     "Profiling": """profile measure.profile.Profile peak_memory bytes_sent describe_machine
         cache_sizes""",
     "Many workers": "launch script_of WorkerError",

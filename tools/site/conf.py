@@ -51,9 +51,6 @@ TOUCH_UPS = {
     r"<mo>&#x0002F;": r'<mo lspace="0" rspace="0">/',
     r"</mtext><mo>": r'</mtext><mo lspace="0.22em" rspace="0.22em">',
 }
-FILLED_IN = re.compile(
-    r", (timer|hooks|eval_context|machine|kind)=(<[^>]*>|[\w.]+)"
-)  # by the adapter
 
 
 def write_formula(writer: Any, node: nodes.Element) -> None:
@@ -73,7 +70,7 @@ def plain_signature(*event: Any) -> tuple[str, None] | None:
         return None
     if "<factory>" in signature:  # a result, which the reader does not fill in
         return "", None
-    return re.sub(r"<class '(.*?)'>", r"\1", FILLED_IN.sub("", signature)), None
+    return re.sub(r"<class '(.*?)'>", r"\1", signature), None
 
 
 def setup(app: Sphinx) -> None:

@@ -32,6 +32,7 @@ from d2l_local import frameworks
 # Slow to import, and used by most chapters. PyTorch imports its compiler with the first optimizer.
 LIBRARIES = ["tools.testing.startup", "ipykernel.kernelapp", "ipykernel.debugger"]
 LIBRARIES += ["matplotlib.pyplot", "pandas", "scipy.stats", "cloudpickle", "psutil", "tabulate"]
+LIBRARIES += ["joblib", "tqdm", "unittest.mock"]
 LATE_PARTS = {"pytorch": ["torch._dynamo"], "tensorflow": ["keras"]}
 SET_BY_IMPORTS: dict[str, str] = {}  # environment variables
 

@@ -6,7 +6,7 @@ function for `train_ch11`, and its `bare_model` gives a step and a loss on NumPy
 
 from types import ModuleType
 
-from d2l_local.data import load_airfoil
+from d2l_local.data.airfoil import load_airfoil
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -1,19 +1,17 @@
 """A text file as rows of cells, each with its line number."""
 
-import codecs
 import csv
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from d2l_local.data.table.limits import BINARY, LONGEST_LINE, check_size  # noqa: F401
-from d2l_local.data.table.values import Row, is_number
-from d2l_local.data.table.workbook import UNCOMPUTED, read_workbook  # noqa: F401
+from d2l_local.data.table.limits import BINARY, LONGEST_LINE
+from d2l_local.data.table.values import Row, Tell, is_number
 
 import chardet
 
@@ -21,15 +19,9 @@ SAMPLE = 200  # rows from which the layout is guessed
 DOS_END = "\x1a"  # marks the end of a file
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 ENCODINGS += ["cp1252", "gb18030"]
-# Programs may import this, and the other names above that are not used here.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
-def read_text(path: Path, encoding: str | None, tell: Callable[[str], None]) -> str:
+def read_text(path: Path, encoding: str | None, tell: Tell) -> str:
     content, advice = path.read_bytes(), "Name the encoding, as in encoding='cp1250'"
     choices: dict[str, Any] = {"include_encodings": ENCODINGS, "no_match_encoding": "utf-8"}
     choices["max_bytes"] = len(content) + 1  # the only accent may be on the last line
@@ -40,17 +32,15 @@ def read_text(path: Path, encoding: str | None, tell: Callable[[str], None]) -> 
         raise ValueError(f"it has control characters, such as zero bytes: perhaps {BINARY}")
     try:
         text = content.decode(name)
+    except LookupError:
+        raise ValueError(f"there is no encoding {name!r}. Western Windows is 'cp1252'.") from None
     except UnicodeDecodeError as error:
         line = len((content[: error.start] + b".").splitlines())
         raise ValueError(f"line {line} is not {name} text. {advice}.") from None
     if odd := re.search("[\0-\x08\x0e-\x19]", text if "\0" in text else text[:4096]):
         line = text.count("\n", 0, odd.start()) + 1
         raise ValueError(f"line {line} has the control character {odd[0]!r}: perhaps {BINARY}")
-    if (
-        not encoding
-        and not name.lower().startswith("utf")
-        and (odd := re.search("[^\0-\x7f]", text))
-    ):
+    if not (encoding or name.lower().startswith("utf")) and (odd := re.search("[^\0-\x7f]", text)):
         example = text[max(0, odd.start() - 8) : odd.end() + 8]
         tell(f"it is not Unicode, and was read as {name}. {advice}, if {example!r} is wrong.")
     return text.removeprefix("\ufeff").rstrip(DOS_END)
@@ -130,7 +120,7 @@ def usual_width(rows: list[Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def guess_delimiter(text: str, tell: Callable[[str], None], quotes: bool = True) -> str:
+def guess_delimiter(text: str, tell: Tell, quotes: bool = True) -> str:
     """The one that gives the most even rows, and the most numbers. A tie goes to the earlier."""
     scores, evens = {}, {}
     for delimiter in "\t;|, ":

@@ -1,12 +1,11 @@
 """Decide which columns are features, say so, and make the arrays."""
 
 import re
-from collections.abc import Collection
 
 from d2l_local.data.table.limits import check_count
 from d2l_local.data.table.loader import MOST_CATEGORIES
-from d2l_local.data.table.sources import Frame, Options, Tell, Text
-from d2l_local.data.table.values import Column, is_key
+from d2l_local.data.table.sources import Frame, Options, Text
+from d2l_local.data.table.values import Column, Tell, is_key
 
 import numpy as np
 import pandas as pd
@@ -18,17 +17,9 @@ UNNAMED = re.compile(r"column 1|Unnamed: 0(\.\d+)?")  # the second is pandas's o
 class Reader:
     """Reads the usable columns, without any rows that `missing` drops."""
 
-    def __init__(
-        self,
-        source: Text | Frame,
-        goal: str,
-        as_text: Collection[str],
-        how: Options,
-        missing: str,
-        tell: Tell,
-    ) -> None:
+    def __init__(self, source: Text | Frame, goal: str, as_text: set[str], how: Options) -> None:
         self.source, self.goal, self.as_text, self.how = source, goal, as_text, how
-        self.gaps, self.tell = missing == "drop", tell
+        self.gaps, self.tell = how.gaps, how.tell
         self.columns: Columns = {}
         self.bad_rows, self.features = np.zeros(len(source.lines), bool), 0
 
@@ -55,9 +46,7 @@ class Reader:
             self._add_written_numbers(Column(cells.rename(names[cells.name])), marks)
 
         if self.bad_rows.all():
-            raise ValueError(
-                "every row has a missing value. Leave out the worst columns with drop=."
-            )
+            raise ValueError("every row has a missing value. Try drop= for the worst columns.")
         self._point_out_a_total()
         if dropped := self.bad_rows.sum():
             lines = ", ".join(map(str, source.lines[np.flatnonzero(self.bad_rows)[:10]]))
@@ -77,9 +66,7 @@ class Reader:
         if column.name in self.as_text:
             column.kind, problem = "chosen text", None
         if problem and is_goal:
-            raise ValueError(
-                f"the target, column {column.name!r}, {problem}. Name another with target=."
-            )
+            raise ValueError(f"the target, column {self.goal!r}, {problem}. Pass another target=.")
         if problem:
             self.tell(f"column {column.name!r} {problem}, so it was left out.")
         return not problem
@@ -90,14 +77,13 @@ class Reader:
 
     def _add_written_numbers(self, column: Column, elsewhere: set[str]) -> None:
         numbers = column.numbers(self.how.decimal, elsewhere, self.source.points_are_decimal)
-        if not (self.how.decimal or column.marks()):
-            thousands = "." if elsewhere == {","} else ","
-            if (doubtful := column.in_doubt(thousands)).any():
-                self.tell(
-                    f"{column.place(doubtful)}, which was read as "
-                    f"{numbers[doubtful[column.codes].argmax()]:g}, going by the other columns. "
-                    "If that is wrong, pass decimal=."
-                )
+        marks = ".," if elsewhere == {","} else ","
+        if not (self.how.decimal or column.marks()) and (doubtful := column.in_doubt(marks)).any():
+            self.tell(
+                f"{column.place(doubtful)}, which was read as "
+                f"{numbers[doubtful[column.codes].argmax()]:g}, going by the other columns. "
+                "If that is wrong, pass decimal=."
+            )
         self._check(column, np.isnan(numbers), "a number")
         self._add_numbers(column.name, numbers)
 
@@ -115,9 +101,8 @@ class Reader:
         self.bad_rows |= bad
 
     def _add_numbers(self, name: str, numbers: np.ndarray) -> None:
-        whole = name != self.goal and all(
-            (part >= 0).all() and (part == np.floor(part)).all() for part in (numbers[:9], numbers)
-        )
+        parts = numbers[:9], numbers  # the first few settle most columns
+        whole = name != self.goal and all(((x >= 0) & (x == np.floor(x))).all() for x in parts)
         unnamed = UNNAMED.fullmatch(name) and "column 2" not in self.source.places
         if whole and unnamed and len(numbers) > 2 and pd.Series(numbers).is_unique:
             self.tell(f"{name!r} has no name of its own, and numbers the rows, so it was left out.")
@@ -137,17 +122,13 @@ class Reader:
             subject = f"with column {name!r}, there are {self.features:,} features. That makes"
             check_count(self.features * rows, "values", self.how.max_bytes, subject)
         elif rows > 1 and (column == column[0]).all():
-            self.tell(
-                f"the target, column {name!r}, has one value only. Name another with target=."
-            )
+            self.tell(f"the target, column {name!r}, has one value only. Pass another target=.")
 
     def _point_out_a_total(self) -> None:
         numbers = [column for column in self.columns.values() if isinstance(column, np.ndarray)]
+        filled = [x for x in numbers if np.count_nonzero(x) > 3]
         for row in (0, -1):
-            sums = sum(
-                np.count_nonzero(x) > 3 and abs(np.nansum(x) - 2 * x[row]) < 0.001 * abs(x[row])
-                for x in numbers
-            )
+            sums = sum(abs(np.nansum(x) - 2 * x[row]) < 0.001 * abs(x[row]) for x in filled)
             if sums and 3 * sums >= len(numbers) and not self.bad_rows[row]:
                 line = self.source.lines[row]
                 self.tell(
@@ -162,6 +143,13 @@ def _without(column: np.ndarray | pd.Categorical, rows: np.ndarray) -> np.ndarra
     kept = column[~rows]
     column[: len(kept)] = kept  # in place, as the columns may share one large array
     return column[: len(kept)]
+
+
+def _may_be_labels(target: np.ndarray) -> bool:
+    """Whole numbers that repeat: a few of them, or all those from 0 or 1 up."""
+    count = len(pd.unique(target)) if (target == np.floor(target)).all() else 0
+    numbered = 2 * count <= len(target) and target.min() in (0, 1) and np.ptp(target) < count
+    return 1 < count < len(target) and bool(count <= MOST_CATEGORIES or numbered)
 
 
 def encode(
@@ -197,6 +185,9 @@ def encode(
         else:
             matrix[:, len(names) : len(names) + len(column.categories)] = pd.get_dummies(column)
             names += [f"{name}: {value or '(empty)'}" for value in column.categories]
+    if isinstance(target, np.ndarray) and standardize and _may_be_labels(target):
+        standardize, advice = False, f"For classes, pass categorical=[{goal!r}]."
+        tell(f"the target {goal!r} may hold class labels, so it was not standardised. {advice}")
     if isinstance(target, np.ndarray):
         return matrix, scaled(goal, target).astype(np.float32), names, goal, None
     return matrix, target.codes.astype(np.int64), names, goal, list(map(str, target.categories))

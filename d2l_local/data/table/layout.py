@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from d2l_local.data.table.cells import SAMPLE, sample_of, usual_width
-from d2l_local.data.table.values import MISSING, Row, is_number
+from d2l_local.data.table.cells import SAMPLE, usual_width
+from d2l_local.data.table.values import MISSING, Row, Tell, is_number
 
 import numpy as np
 import pandas as pd
@@ -27,24 +27,8 @@ class Layout:
         return (_of_width(row, width) for row in rows if row[0] >= first)
 
 
-def frame_of(
-    rows: list[Row], header: bool | None, names: Sequence[str] | None, tell: Callable[[str], None]
-) -> pd.DataFrame:
-    """The data as text, with the columns' names, indexed by line number."""
-    layout = layout_of(sample_of(rows), header, names, tell)
-    lines, cells = zip(*layout.data(rows), strict=True)
-    frame = pd.DataFrame(cells, list(lines), dtype=object)
-
-    def texts(places: list[int]) -> Iterator[pd.Series]:
-        return (frame[i] for i in places)
-
-    refuse_a_total(list(zip(lines[-5:], cells[-5:], strict=True)), texts)
-    places = name_columns(layout, texts, names, tell)
-    return frame[list(places.values())].set_axis(list(places), axis=1)
-
-
 def layout_of(
-    rows: list[Row], header: bool | None, names: Sequence[str] | None, tell: Callable[[str], None]
+    rows: list[Row], header: bool | None, names: Sequence[str] | None, tell: Tell
 ) -> Layout:
     """From the first rows of a table."""
     if not rows:
@@ -178,10 +162,7 @@ def refuse_a_total(last_rows: list[Row], texts: Texts) -> None:
 
 
 def name_columns(
-    layout: Layout,
-    texts: Texts,
-    names: Sequence[str] | None,
-    tell: Callable[[str], None],
+    layout: Layout, texts: Texts, names: Sequence[str] | None, tell: Tell
 ) -> dict[str, int]:
     """The place of each column by its name, without empty margins and a count of the rows."""
     header = layout.header
@@ -197,9 +178,7 @@ def name_columns(
     return dict(zip(unique_names(found, names, tell), kept, strict=True))
 
 
-def unique_names(
-    found: list[str], names: Sequence[str] | None, tell: Callable[[str], None]
-) -> list[str]:
+def unique_names(found: list[str], names: Sequence[str] | None, tell: Tell) -> list[str]:
     if names is not None and len(names) != len(found):
         raise ValueError(f"names has {len(names)} entries, and the table has {len(found)} columns.")
     seen: Counter[str] = Counter()

@@ -1,6 +1,5 @@
 """`load_table`: from a file or a DataFrame to features and targets."""
 
-import codecs
 import os
 import sys
 import zipfile
@@ -60,7 +59,7 @@ def load_table(
     A column is named in any letter case, or given by its index. Text with a few values, and
     any column in `categorical`, is one-hot encoded; as the target it becomes class labels.
     Dates, other text, and the columns in `drop` are left out. `standardize` scales the number
-    columns, a numeric target too, to mean 0 and variance 1.
+    columns, to mean 0 and variance 1: the target too, unless it may be class labels.
 
     What was left out or assumed is printed. What cannot be read for certain is a ValueError
     that names the line, the column and the option that settles it. `missing="drop"` leaves out
@@ -76,15 +75,10 @@ def load_table(
         raise ValueError("header must be True or False, and delimiter a single character")
     if not isinstance(skip, Collection) or isinstance(names, str):
         raise TypeError("skip and names must be lists, as in skip=[1, 2]")
-    try:
-        codecs.lookup(encoding or "utf-8")
-    except LookupError:
-        raise ValueError(
-            f"there is no encoding {encoding!r}. Western Windows is 'cp1252'."
-        ) from None
     notices: list[str] = []
+    gaps, tell = missing == "drop", notices.append
     how = sources.Options(
-        set(skip), header, names, delimiter, quotes, decimal, encoding, sheet, max_bytes
+        set(skip), header, names, delimiter, quotes, decimal, encoding, sheet, max_bytes, gaps, tell
     )
     file = None if isinstance(path, pd.DataFrame) else Path(path).expanduser()
     if file and not file.is_file():
@@ -94,25 +88,22 @@ def load_table(
         if file:
             check_size(file.stat().st_size, max_bytes, "is")
             opener = sources.from_workbook if zipfile.is_zipfile(file) else sources.Text
-            source = opener(file, how, notices.append)
+            source = opener(file, how)
         else:
-            source = sources.from_frame(path, how, notices.append)
+            source = sources.from_frame(path, how)
         known = list(source.places)
         goal = _find(-1 if target is None else target, known)
-        dropped, as_text = (
-            _find_all(() if keys is None else keys, known) for keys in (drop, categorical)
-        )
+        dropped, as_text = _find_all(drop, known), _find_all(categorical, known)
         if goal in dropped and target is None and len(dropped) < len(known):
             goal = [name for name in known if name not in dropped][-1]
         wanted = [name for name in known if name == goal or name not in dropped]
-        reader = features.Reader(source, goal, as_text, how, missing, notices.append)
+        reader = features.Reader(source, goal, as_text, how)
         columns = reader.read(wanted)
         del source, reader  # they hold the file's text
-        parts = features.encode(columns, goal, standardize, notices.append)
+        parts = features.encode(columns, goal, standardize, tell)
     except ValueError as error:
-        raise ValueError(
-            " ".join([f"{title}: {error}", *(f"(Note: {n})" for n in notices)])
-        ) from None
+        notes = "".join(f" (Note: {notice})" for notice in notices)
+        raise ValueError(f"{title}: {error}{notes}") from None
     printable = getattr(sys.stdout, "encoding", None) or "utf-8"
     for notice in notices:
         print(f"{title}: {notice}".encode(printable, "backslashreplace").decode(printable))
@@ -123,16 +114,14 @@ def _find(key: Key, names: list[str]) -> str:
     if isinstance(key, int | np.integer) and -len(names) <= key < len(names):
         return names[key]
     wanted = str(key).strip()
-    found = [n for n in names if n == wanted] or [
-        n for n in names if n.casefold() == wanted.casefold()
-    ]
+    alike = [name for name in names if name.casefold() == wanted.casefold()]
+    found = [wanted] if wanted in alike else alike
     if len(found) != 1:
         problem = "could be several columns" if found else "is not a column"
         raise ValueError(f"{key!r} {problem}. Give one of {found or names[:50]}, or its index.")
     return found[0]
 
 
-def _find_all(keys: Key | Collection[Key], names: list[str]) -> set[str]:
-    return {
-        _find(key, names) for key in ([keys] if isinstance(keys, str | int | np.integer) else keys)
-    }
+def _find_all(keys: Key | Collection[Key] | None, names: list[str]) -> set[str]:
+    listed = [keys] if isinstance(keys, str | int | np.integer) else keys
+    return set() if listed is None else {_find(key, names) for key in listed}

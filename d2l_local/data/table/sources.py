@@ -6,18 +6,17 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from d2l_local.data.table import cells, layout, workbook
 from d2l_local.data.table.limits import check_count
-from d2l_local.data.table.values import LARGEST, MISSING, Row, as_text, is_number, marks_of
+from d2l_local.data.table.values import LARGEST, MISSING, Row, Tell, as_text, is_number, marks_of
 
 import numpy as np
 import pandas as pd
 
-Tell = Callable[[str], None]
 Numbers = Iterator[tuple[int, np.ndarray]]  # columns by their places
 TEXTS_AT_ONCE = 5_000_000  # cells, each of which may become a Python string
 
@@ -33,6 +32,8 @@ class Options:
     encoding: str | None
     sheet: str | int | None
     max_bytes: int
+    gaps: bool  # whether rows with a missing value are left out
+    tell: Tell
 
 
 class Frame:
@@ -59,45 +60,54 @@ class Frame:
                     yield i, numbers
 
 
-def from_workbook(path: Path, how: Options, tell: Tell) -> Frame:
-    rows = workbook.read_workbook(path, how.sheet, how.decimal, how.max_bytes, tell)
+def from_workbook(path: Path, how: Options) -> Frame:
+    rows = workbook.read_workbook(path, how.sheet, how.decimal, how.max_bytes, how.tell)
     rows = [row for row in rows if row[0] not in how.skip]
-    return Frame(layout.frame_of(rows, how.header, how.names, tell), how.decimal)
+    found = layout.layout_of(cells.sample_of(rows), how.header, how.names, how.tell)
+    lines, data = zip(*found.data(rows), strict=True)
+    frame = pd.DataFrame(data, list(lines), dtype=object)
+
+    def texts(places: list[int]) -> Iterator[pd.Series]:
+        return (frame[i] for i in places)
+
+    layout.refuse_a_total(list(zip(lines[-5:], data[-5:], strict=True)), texts)
+    places = layout.name_columns(found, texts, how.names, how.tell)
+    return Frame(frame[list(places.values())].set_axis(list(places), axis=1), how.decimal)
 
 
-def from_frame(frame: pd.DataFrame, how: Options, tell: Tell) -> Frame:
+def from_frame(frame: pd.DataFrame, how: Options) -> Frame:
     if any(frame.index.names):
-        tell(f"its index, {frame.index.names}, was left out. reset_index() makes it a column.")
+        how.tell(f"its index, {frame.index.names}, was left out. reset_index() makes it a column.")
     frame = frame.set_axis(pd.RangeIndex(1, len(frame) + 1)).drop(how.skip, errors="ignore")
     if frame.empty:
         raise ValueError("it is empty.")
     header = [str(name).strip() for name in frame.columns]
-    named = layout.unique_names(header, how.names, tell)
+    named = layout.unique_names(header, how.names, how.tell)
     return Frame(frame.set_axis(named, axis=1), how.decimal)
 
 
 class Text:
     """A delimited file. pandas parses it, once every row is known to be whole."""
 
-    def __init__(self, path: Path, how: Options, tell: Tell) -> None:
-        text = cells.read_text(path, how.encoding, tell)
+    def __init__(self, path: Path, how: Options) -> None:
+        text = cells.read_text(path, how.encoding, how.tell)
         check_count(max(text.count("\n"), text.count("\r")), "lines", how.max_bytes)
         text = cells.without(text, how.skip)
-        self.delimiter = how.delimiter or cells.guess_delimiter(text, tell, how.quotes)
+        self.delimiter = how.delimiter or cells.guess_delimiter(text, how.tell, how.quotes)
         self.points_are_decimal, self.max_bytes = self.delimiter == ",", how.max_bytes
         data = text.encode()
         del text
 
         sample = cells.sample_of(cells.split(data, self.delimiter, how.quotes))
         check_count(cells.usual_width(sample), "columns", how.max_bytes)
-        self.layout = layout.layout_of(sample, how.header, how.names, tell)
+        self.layout = layout.layout_of(sample, how.header, how.names, how.tell)
         self.width, self.decimal, self.marks = len(self.layout.header), how.decimal, set[str]()
         self.has_commas = True  # in its cells, for all that we know
         last_rows = self._take(data, how.quotes)
         last_rows = last_rows or self._rewrite(cells.split(data, self.delimiter, how.quotes))
         del data
         layout.refuse_a_total(last_rows, self.texts)
-        self.places = layout.name_columns(self.layout, self.texts, how.names, tell)
+        self.places = layout.name_columns(self.layout, self.texts, how.names, how.tell)
 
     def _take(self, data: bytes, quotes: bool) -> list[Row]:
         """Most large files need no rewriting: below the header, all their lines are alike."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+Tell = Callable[[str], None]  # takes a notice
 Row = tuple[int, list[str]]  # a line number, and cells
 MISSING = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf"}
 NO_CLASS = ["", "?", "na", "n/a", "#n/a", "nan"]
@@ -85,7 +86,7 @@ class Column:
             merged, self.values = pd.factorize(np.array(tidy, dtype=object))
             self.codes = merged[self.codes]
         self.stored = self._where(lambda text: isinstance(text, Stored) and is_number(text))
-        self.fits = {mark: self._matching(style) | self.stored for mark, style in STYLES.items()}
+        self.fits = {mark: self._where(x.fullmatch) | self.stored for mark, x in STYLES.items()}
         self.is_number = self.fits["."] | self.fits[","]
         if all(map(LABEL.fullmatch, self.values[self.is_number])):
             self.is_number[:] = False
@@ -94,13 +95,10 @@ class Column:
         numbers, known = self.is_number[self.codes].sum(), (~missing)[self.codes].sum()
         if 2 * numbers >= known and numbers:
             self.kind = "number"
-        elif 2 * self._matching(DATE)[self.codes].sum() > known:
+        elif 2 * self._where(DATE.fullmatch)[self.codes].sum() > known:
             self.kind = "date"
         else:
             self.kind = "text" if any(self.values) else "empty"
-
-    def _matching(self, pattern: re.Pattern[str]) -> np.ndarray:
-        return self._where(pattern.fullmatch)
 
     def _where(self, test: Callable[[str], object]) -> np.ndarray:
         return np.fromiter(map(bool, map(test, self.values)), bool, len(self.values))
@@ -127,12 +125,6 @@ class Column:
                 yield f"{self.place(self.is_number)}, but most of it is not numbers: read as text."
             if alike := self._look_alikes():
                 yield f"column {self.name!r} has {alike[:6]}, which look alike and are kept apart."
-
-    def is_like_a_key(self) -> bool:
-        """Whole numbers that count the rows, or that are named as an identifier or a date."""
-        if self.kind != "number" or not all(map(str.isdecimal, self.values)):
-            return False
-        return is_key(self.name, self.values.astype(float)[self.codes])
 
     def has_no_class(self) -> np.ndarray:
         marks = [""] if self.kind == "chosen text" else NO_CLASS
@@ -162,8 +154,11 @@ class Column:
                 f"{self.place(needs[0])}, but {self.place(needs[1])}. They use different decimal "
                 "marks. Mend one, or pass decimal='.' or decimal=',' with missing='drop'."
             )
-        if not own and len(elsewhere) != 1:
-            doubtful = self.in_doubt("," if commas_delimit else ".,")
+        # Another column's "1,2" may be a list. So it settles nothing where commas end the cells,
+        # or where this column also has whole numbers, as one with thousands would.
+        listed = elsewhere == {","} and (commas_delimit or self._where(str.isdecimal).any())
+        if not own and (len(elsewhere) != 1 or listed):
+            doubtful = self.in_doubt("," if commas_delimit or listed else ".,")
             if doubtful.any():
                 raise ValueError(
                     f"{self.place(doubtful)}, where the mark may start decimals or separate "

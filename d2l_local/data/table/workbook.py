@@ -4,29 +4,25 @@ import bisect
 import re
 import warnings
 import zipfile
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from d2l_local.data.table.limits import BINARY, check_count, check_size
-from d2l_local.data.table.values import Row, as_text
+from d2l_local.data.table.values import Row, Tell, as_text
 
 import openpyxl
 from openpyxl.cell.cell import ERROR_CODES
 from openpyxl.utils import get_column_letter, range_boundaries
 
 UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
+RESULT = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*><f[^<]*(?:</f>)?<v>([^<]*)</v>')  # of a formula
 MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 HIDDEN = re.compile(rb'row (?=[^>]*\bhidden="(?:1|true)")[^>]*?\br="(\d+)"')
 
 
 def read_workbook(
-    path: Path,
-    sheet: str | int | None,
-    decimal: str | None,
-    max_bytes: int,
-    tell: Callable[[str], None] = lambda notice: None,
+    path: Path, sheet: str | int | None, decimal: str | None, max_bytes: int, tell: Tell
 ) -> list[Row]:
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         if "xl/workbook.xml" not in archive.namelist():
@@ -37,9 +33,14 @@ def read_workbook(
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
                 with closing(book):
                     parts = {page.title: page._worksheet_path for page in book.worksheets}
-                    _refuse_formulas(archive, list(parts.values()))
+                    for part in parts.values():
+                        _refuse_formulas(UNCOMPUTED.findall(archive.read(part)))
                     name, rows = _choose(book.worksheets, sheet, decimal, max_bytes)
             markup = archive.read(parts[name])
+            if b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml"):  # a program wrote it
+                results = RESULT.findall(markup)
+                computed = {column for column, _, value in results if value != b"0"}
+                _refuse_formulas([x + line for x, line, _ in results if x not in computed])
         except (ValueError, MemoryError):
             raise
         except Exception as error:
@@ -56,13 +57,12 @@ def read_workbook(
     return rows
 
 
-def _refuse_formulas(archive: zipfile.ZipFile, parts: list[str]) -> None:
-    for part in parts:
-        if cell := UNCOMPUTED.search(archive.read(part)):
-            raise ValueError(
-                f"cell {cell[1].decode()} is a formula with no stored result. Open the "
-                "workbook in a spreadsheet program, and save it."
-            )
+def _refuse_formulas(cells: list[bytes]) -> None:
+    if cells:
+        raise ValueError(
+            f"cell {cells[0].decode()} is a formula with no stored result, or a 0 in its place. "
+            "Have a spreadsheet program recalculate the workbook, and save it."
+        )
 
 
 def _choose(
@@ -107,7 +107,7 @@ def _rows(page: Any, decimal: str | None, max_bytes: int) -> list[Row]:
     return rows
 
 
-def _fill_merged(rows: list[Row], markup: bytes, tell: Callable[[str], None]) -> None:
+def _fill_merged(rows: list[Row], markup: bytes, tell: Tell) -> None:
     """A label that is merged down several rows is stored only in the first."""
     lines, filled = [line for line, _ in rows], []
     for area in map(bytes.decode, MERGED.findall(markup)):

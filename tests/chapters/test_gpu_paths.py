@@ -1,0 +1,223 @@
+"""PyTorch's GPU branches, on a fake GPU that catches a tensor on the wrong device."""
+
+import dataclasses
+import gc
+import inspect
+import re
+import symtable
+import weakref
+from functools import partial
+
+from d2l_local.workers.script import _globals_in
+
+import numpy as np
+import pytest
+
+from tools.course import chapter_sources
+from tools.gpu import __main__ as command
+from tools.sources import assemble
+
+pytestmark = pytest.mark.parametrize("track", ["pytorch"])
+CHAPTERS = ["01", "06", "08", "11", "12", "17", "18", "23"]
+
+
+@pytest.fixture
+def gpu(d2l):
+    import torch._dynamo  # noqa: F401  (it looks for devices as it loads)
+
+    from tests.fake_gpu import fake_gpu
+
+    with fake_gpu() as device:
+        yield device
+
+
+def code_of(chapter):
+    cells = assemble(chapter_sources(chapter=chapter)[0], "pytorch").cells
+    return [cell for cell in cells if cell.cell_type == "code"]
+
+
+def test_the_fake_catches_what_a_gpu_would(gpu):
+    import torch
+
+    model, x = torch.nn.Linear(3, 1).to("cuda"), torch.ones(2, 3)
+    with pytest.raises(RuntimeError, match="two devices"):
+        model(x)
+    model(x.to("cuda")).sum().backward()
+    with pytest.raises(TypeError, match="to numpy"):
+        model.weight.grad.numpy()
+    assert model.weight.grad.cpu().tolist() == [[2, 2, 2]]
+
+
+@pytest.mark.parametrize("chapter", ["01", "08", "11", "14", "21", "22"])
+def test_a_recipe_uses_the_gpu(gpu, chapter):
+    (recipe,) = (cell for cell in code_of(chapter) if "recipe" in cell.metadata.get("tags", []))
+    exec(recipe.source, {"__name__": "__main__"})
+    assert gpu.operations > 10
+
+
+def run_cells_with_devices(chapter):
+    """The set-up, the cells that mention a device, and the earlier cells that those need."""
+    chosen, needed = [], set()
+    for cell in reversed(code_of(chapter)):
+        tags, table = cell.metadata.get("tags", []), symtable.symtable(cell.source, "cell", "exec")
+        used = set(_globals_in(table))
+        made = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned()}
+        wanted = (
+            "setup" in tags
+            or re.search(r"to\((device|other)|device=|cuda", cell.source)
+            or made & needed
+        )
+        if wanted and not {"recipe", "judge", "exercise"} & set(tags):
+            chosen.insert(0, cell.source)
+            needed = (needed - made) | (used - made)
+    exec("\n".join(chosen), names := {})
+    return names
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_chapter_06_trains_on_the_gpu(gpu, d2l, mixed):
+    names = run_cells_with_devices("06")
+    names["MIXED"], y = mixed, d2l.to_tensor([0, 1])
+    train_step, predict = names["steps_for"](names["mobilenet"]())
+    train_step(X := d2l.to_tensor(np.ones((2, 3, 32, 32))), y)
+    assert predict(X, y).is_cuda
+    names["gpt_step"](*[d2l.to_tensor([[1, 2, 3]])] * 2)
+    assert names["gpt"].scores.weight.grad.is_cuda
+
+
+def test_chapter_11_copies_to_the_gpu(gpu, d2l, capsys):
+    names = run_cells_with_devices("11")
+    names["cnn_step"](d2l.to_tensor(np.ones((2, 28, 28))), d2l.to_tensor([0, 1]))
+    said = capsys.readouterr().out
+    assert "Computing on cuda" in said and "two devices" in said and "pinned, non-blocking" in said
+
+
+def test_the_loop_and_the_books_trainer_keep_to_the_gpu(gpu, d2l):
+    import torch
+
+    X, y = np.random.default_rng(0).normal(size=(8, 4)), np.arange(8) % 2
+    model, loss = torch.nn.Linear(4, 2).to(d2l.try_gpu()), torch.nn.functional.cross_entropy
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+
+    def step(X, y):
+        optimizer.zero_grad()
+        loss(model(X), y).backward()
+        optimizer.step()
+
+    batches = d2l.Batches(X, y, batch_size=4, device=d2l.try_gpu())
+    history = d2l.train(step, batches, lambda X, y: loss(model(X), y), 3, quiet=True)
+    assert history.loss[-1] < history.loss[0]
+    on_the_cpu, net = d2l.Batches(X, y, batch_size=4), torch.nn.Linear(4, 2)
+    d2l.train_ch6(net, on_the_cpu, on_the_cpu, 1, 0.1, d2l.try_gpu())
+    assert net.weight.grad.is_cuda
+
+
+@pytest.mark.parametrize("chapter", CHAPTERS)
+def test_an_experiment_is_recorded_and_shown(gpu, d2l, chapter, tmp_path, monkeypatch, capsys):
+    from tools.gpu import experiments
+
+    tiny = experiments.Sizes(0.001, 16, 32, 3, 6, 8, 1, 4, 2, (4,), ())
+    tiny = dataclasses.replace(tiny, rungs=("record",))
+    monkeypatch.setattr("tools.speedrun.scorer.TARGET", 2)
+    monkeypatch.setattr(experiments, "Sizes", lambda: tiny)
+    monkeypatch.setattr("d2l_local.data.files.recorded_folder", lambda: tmp_path)
+    (shown,) = (cell.source for cell in code_of(chapter) if "recorded_on_a_gpu" in cell.source)
+    show = partial(eval, shown, {"d2l": d2l})
+    assert show() is None and "make gpu" in capsys.readouterr().out
+
+    assert command.main([f"--here={chapter}", f"--folder={tmp_path}"]) == 0
+    rows = d2l.load_recorded(f"{chapter}_gpu")
+    assert gpu.operations > 0 and not rows.isna().any(axis=None)
+    assert len(show().rows) == len(rows) and "GPUs: Fake" in capsys.readouterr().out
+    if chapter == "23":  # the same run as on a CPU
+        assert rows["loss"][0] == pytest.approx(1.6, abs=0.03)
+
+
+def test_without_a_gpu_nothing_is_recorded(track, python, tmp_path):
+    absent = "nbformat jupytext ipykernel IPython webencodings tabulate tqdm psutil cloudpickle"
+    absent += " joblib pandas scipy pooch chardet openpyxl safetensors"
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))"
+    program = f"{hide}; from tools.gpu.__main__ import main; sys.exit(main(['--folder=.']))"
+    done = python("-c", program, CUDA_VISIBLE_DEVICES="-1")
+    assert done.returncode == 1 and "nothing was recorded" in done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_piece_that_fails_does_not_stop_the_rest(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(command, "run_apart", lambda chapter, folder: chapter != "06")
+    assert command.main(["--chapter=01-08"]) == 1
+    said = capsys.readouterr()
+    assert "CHAPTER=01,08" in said.out and said.err.endswith(": 06\n")
+
+
+def test_a_driver_that_is_too_old_leaves_the_cpu(d2l, monkeypatch):
+    import torch
+
+    def refuse(*_):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    for name in ("get_device_name", "device"):
+        monkeypatch.setattr(torch.cuda, name, refuse)
+    assert d2l.try_gpu().type == "cpu" and d2l.describe_machine()["GPUs"] in ("none", "Apple MPS")
+    assert len(d2l.sweep(lambda size: lambda: None, [1, 2], budget=0.01).table().rows) == 2
+    exec(
+        next(cell.source for cell in code_of("11") if "device_count" in cell.source),
+        {"torch": torch},
+    )
+
+
+def test_a_recomputed_model_is_freed_without_a_collection(gpu):
+    from tools.gpu import experiments
+
+    step = experiments.gpt_step(experiments.Sizes(width=8, layers=1, context=4), 1, recompute=True)
+    weight = weakref.ref(next(inspect.getclosurevars(step).nonlocals["runner"].blocks.parameters()))
+    gc.disable()
+    try:
+        del step
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_timer_waits_for_each_card_in_use(d2l, monkeypatch):
+    import torch
+
+    waited = []
+    answers = {"is_initialized": lambda: True, "device_count": lambda: 3}
+    answers |= {"current_device": lambda: 0, "memory_reserved": lambda card: card == 2}
+    for name, answer in (answers | {"synchronize": waited.append}).items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    d2l.synchronize()
+    assert waited == [0, 2] and not torch.backends.cudnn.allow_tf32
+
+
+def test_a_card_that_is_only_started_leaves_the_profile_on_the_cpu(d2l, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    result = d2l.profile(lambda: torch.ones(1000, 1000).sum())
+    assert result.peak_bytes >= 4e6 and result.seconds > 0
+
+
+def test_apples_generator_is_saved(d2l, monkeypatch):
+    import torch
+
+    apple = torch.Generator()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: apple)
+    hooks = d2l.native.Hooks(None)
+    state, drawn = hooks.random_state(), torch.rand(1, generator=apple)
+    hooks.set_random_state(state)
+    assert torch.rand(1, generator=apple) == drawn
+
+
+@pytest.mark.parametrize("chapter", ["14", "21", "22"])
+@pytest.mark.parametrize("lacking", ["NCCL", "a card for each"])
+def test_workers_stay_on_the_cpu_where_cards_cannot_be_used(gpu, chapter, lacking, monkeypatch):
+    monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: lacking != "NCCL")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1" if lacking == "NCCL" else "2")
+    (recipe,) = (cell for cell in code_of(chapter) if "recipe" in cell.metadata.get("tags", []))
+    exec(recipe.source, {"__name__": "__main__"})
+    assert gpu.operations == 0
