@@ -39,7 +39,9 @@ class Batches(seeding.Batches):
 
     @staticmethod
     def to_tensor(array: np.ndarray) -> mx.np.ndarray:
-        return mx.np.array(array, dtype=array.dtype)
+        tensor = mx.np.empty(array.shape, array.dtype)
+        tensor._sync_copyfrom(array)  # where mx.np.array ends up, in twice the time
+        return tensor
 
     @staticmethod
     def to_device(tensor: Any, device: Any) -> Any:

@@ -48,11 +48,9 @@ class Reader:
         if self.bad_rows.all():
             raise ValueError("every row has a missing value. Try drop= for the worst columns.")
         self._point_out_a_total()
-        if dropped := self.bad_rows.sum():
+        if bad := self.bad_rows.sum():
             lines = ", ".join(map(str, source.lines[np.flatnonzero(self.bad_rows)[:10]]))
-            self.tell(
-                f"{dropped:,} rows with a missing value were left out, from lines {lines} on."
-            )
+            self.tell(f"{bad:,} rows with a missing value were left out, from lines {lines} on.")
             for name in self.columns:
                 self.columns[name] = _without(self.columns[name], self.bad_rows)
         return {name: self.columns[name] for name in wanted if name in self.columns}
