@@ -360,5 +360,5 @@ def test_a_recorded_run_names_its_machine_and_survives_a_failure(course, tmp_pat
     runs = recorded.load_recorded("01_squares", framework="mxnet")
     assert runs["square"].tolist() == [0, 1, 4] and " cores, GPUs: " in runs["machine"][0]
     assert not any("record(" in cell.source for cell in assemble(source, "mxnet").cells)
-    with pytest.raises(FileNotFoundError, match=r"these are here: 01_squares\.mxnet"):
+    with pytest.raises(FileNotFoundError, match=r"made: 01_squares\.mxnet"):
         recorded.load_recorded("01_squares", framework="pytorch")
