@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -130,7 +131,8 @@ def test_a_page_has_each_frameworks_code_in_order_and_no_raw_formula(published, 
 @on_pytorch
 def test_the_api_reference_has_every_function_and_class(published, documents, d2l):
     soup = documents[f"{published[1]}api.html"]
-    aliases = vars(sys.modules[f"{d2l.__name__}.aliases"])
+    book = ROOT / "docs/book.md"
+    aliases = re.findall(r"`(\w+)`", re.search("Tensor aliases.*", book.read_text("utf-8"))[0])
     names = [name for name in d2l.__all__ if callable(getattr(d2l, name)) and name not in aliases]
     assert set(names) <= set(api.NAMES)
     for name in names:
