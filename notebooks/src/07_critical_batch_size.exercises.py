@@ -126,36 +126,55 @@ MISTAKES = {
 #    moving average of each. Their ratio is the noise scale. (Your estimate of $\|g\|^2$ can be
 #    negative. What does that tell you about the batch?)
 # 3. Step along their mean, with section 3's learning rate. Use $\eta_\text{max} = 0.5$, and your
-#    noise scale for $b_\text{crit}$. Then `yield` the new `params`.
+#    noise scale for $b_\text{crit}$. Then `yield params, noise_scale`.
 # 4. Move the batch size towards the noise scale.
 #
-# You must reach a validation loss of 0.65 within **80 steps**, and your batches must grow when the
-# bursts begin. Without bursts, you may use at most **50,000 examples**.
+# You must reach a validation loss of 0.65 within **80 steps**. Without bursts, you may use at most
+# **50,000 examples**. In both trials, the judge measures the noise scale too. From step 15 on, your
+# estimate must typically be within a factor of 5 of its figure, and your batch size within a factor
+# of 8.
+
+
+# %% tags=["folded"]
+# How the judge measures the noise scale, from 32 micro-batches of 64
+def measured_noise_scale(params, batch):
+    each = [gradients(params, *batch(64)) for _ in range(32)]
+    each = np.array([np.concatenate([d2l.to_numpy(g).ravel() for g in grads]) for grads in each])
+    clean = gradients(params, *map(d2l.to_tensor, (training[0][:8000], training[1][:8000])))
+    return 64 * each.var(axis=0).sum() / sum(np.sum(d2l.to_numpy(g) ** 2) for g in clean)
 
 
 # %% tags=["judge"]
 # The judge of exercise 4
 def judge_growth(answer, seed=None):
-    rng, typical = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
     for burst, case in ((1, "without bursts"), (32, "with bursts")):
-        drawn, losses = defaultdict(int), []
+        drawn, losses, ratios = defaultdict(int), [], []
 
-        def draw(b, burst=burst, case=case, drawn=drawn, losses=losses):
-            drawn[len(losses)] += b
-            assert sum(drawn.values()) <= 50_000 * burst, f"{case}, it runs out of examples"
+        def batch(b, burst=burst, losses=losses):
             copies = burst if len(losses) >= 10 else 1
             rows = rng.permutation(rng.integers(8000, size=b // copies + 1).repeat(copies)[:b])
             jitter = 0.1 * rng.random((b, 196), dtype=np.float32) - 0.05
             return d2l.to_tensor(training[0][rows] + jitter), d2l.to_tensor(training[1][rows])
 
-        for params in itertools.islice(answer(new_network([], rng.integers(99))[0], draw), 80):
-            losses.append(float(cross_entropy(params, *next(iter(validation)))))
-            if len(losses) >= 25 and min(losses) <= 0.65:
+        def draw(b, burst=burst, case=case, drawn=drawn, losses=losses, batch=batch):
+            drawn[len(losses)] += b
+            assert sum(drawn.values()) <= 50_000 * burst, f"{case}, it runs out of examples"
+            return batch(b)
+
+        for pair in itertools.islice(answer(new_network([], rng.integers(99))[0], draw), 80):
+            assert len(pair) == 2, "it should yield the parameters and the noise scale"
+            if len(losses) in (15, 18, 21, 24, 27):
+                yours = np.array([pair[1], drawn[len(losses)]], float)
+                ratios.append(yours / measured_noise_scale(pair[0], batch))
+            losses.append(float(cross_entropy(pair[0], *next(iter(validation)))))
+            if len(losses) >= 28 and min(losses) <= 0.65:
                 break
-        assert drawn and losses, "it should draw examples, and yield the parameters after each step"
+        assert drawn and ratios, "it should draw examples, and yield after each step, for ever"
         assert min(losses) <= 0.65, f"{case}, its lowest loss is {min(losses):.2f}"
-        typical[burst] = np.mean([drawn[step] for step in range(10, 25)])
-    assert typical[32] > 1.5 * typical[1], "its batches should be much larger once bursts begin"
+        estimate, size = np.median(ratios, axis=0)
+        assert 1 / 5 < estimate < 5, f"{case}, its estimate is {estimate:.2g} times the noise scale"
+        assert 1 / 8 < size < 8, f"{case}, its batch is {size:.2g} times the noise scale"
 
 
 # %% tags=["exercise", "lab"]
@@ -188,7 +207,7 @@ def train_adaptively(params, draw, k=8):
         lr = float(0.5 / (1 + scale / (b * k)))
         params = [param - lr * mean for param, mean in zip(params, means, strict=True)]
         B = min(scale, 2 * B)
-        yield params
+        yield params, scale
 
 
 d2l.check(train_adaptively, judge_growth, strict=True)
@@ -202,4 +221,5 @@ MISTAKES = {
     "keeps a large batch": ("min(scale, 2 * B)", "2000"),
     "keeps a medium batch": ("min(scale, 2 * B)", "400"),
     "grows by the clock": ("min(scale, 2 * B)", "1.08 * B"),
+    "guesses the noise scale": ("yield params, scale", "yield params, 100"),
 }
