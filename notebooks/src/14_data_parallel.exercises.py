@@ -113,100 +113,142 @@ MISTAKES = {
 # fails when the others exit.
 
 # %% [markdown]
-# **4. Lab: an all-reduce with fewer rounds.** With 16 workers, a ring needs 30 rounds. Write an
-# all-reduce that needs only 8, and that sends no more numbers than the ring does.
+# **4. Lab: one all-reduce for an uneven batch.** Real texts differ in length, so real shards are
+# never equal. Write one worker's SGD step, with a learning rate of 0.1. Afterwards, every worker
+# must hold the weights that one process would get from the mean loss over *all* the workers' real
+# labels.
 #
-# The judge runs your function on every worker at once, in threads. `send(other, array)` posts a
-# copy of an array to the worker with that rank, and returns at once. `receive(other)` waits for the
-# next array from that worker. Return the sum of all the workers' vectors.
+# - `model` is this worker's plain copy of a GPT. Update it in place.
+# - `micro_batches` is its list of pairs of tensors, `(X, y)`. A label of -100 is padding, which
+#   must not count. Workers have different numbers of micro-batches, and one may have none at all.
+# - `all_reduce(vector)` takes a one-dimensional `float32` tensor, and returns the sum over all the
+#   workers. Every worker must call it **exactly once**.
 #
-# The number of workers, $k$, is a power of two, and it divides the vector's length, $n$. Each
-# worker may send at most $2 \log_2 k$ messages, with at most $2n$ numbers in all.
-#
-# Start with two workers. Each can give the other half of its vector, and become responsible for the
-# sum of the half that it keeps. How would you go on from there with four? In Python, `^` is the
-# bitwise exclusive or. So `rank ^ 1` pairs 0 with 1 and 2 with 3, and `rank ^ 2` pairs 0 with 2 and
-# 1 with 3. You may overwrite `vector`.
+# You need the number of real labels in the global batch, and you have no second message to ask for
+# it. What else could travel in the first?
 
 # %% tags=["judge"]
-# The judge of exercise 4
-from concurrent.futures import ThreadPoolExecutor
-from queue import Empty, SimpleQueue
+# The judge of exercise 4. It runs each worker up to its all-reduce, and then again with the sum.
+from contextlib import suppress
+from unittest.mock import Mock
 
 
-def judge_all_reduce(answer, seed=None):
-    def on_one_worker(rank, vectors, posts):
-        sizes = []
+def judge_update(answer, seed=None):
+    rng, sent = np.random.default_rng(seed), []
+    fresh = partial(d2l.gpt, width=8, layers=1, heads=1, context=8, seed=int(rng.integers(99)))
+    X, y = rng.integers(81, size=(2, 5, 8))
+    lengths = [8, 1, *rng.integers(1, 8, size=3).tolist()]
+    y[np.arange(8) >= np.c_[lengths]] = -100
+    own = [[slice(0, 2), slice(2, 3)], [slice(3, 5)], []]  # each worker's micro-batches
+    own = [[(d2l.to_tensor(X[rows]), d2l.to_tensor(y[rows])) for rows in part] for part in own]
 
-        def send(other, array):
-            sizes.append(np.size(array))
-            posts[rank, other].put(np.array(array))
+    def wait(vector):
+        sent.append(d2l.to_numpy(vector).copy())
+        raise InterruptedError
 
-        def receive(other):
-            try:
-                return posts[other, rank].get(timeout=5)
-            except Empty:
-                raise AssertionError(f"rank {rank} waits in vain for rank {other}") from None
-
-        return answer(rank, len(vectors), vectors[rank].copy(), send, receive), sizes
-
-    for k in (1, 2, 4, 16):
-        vectors = np.random.default_rng(seed).normal(size=(k, 48))
-        posts = {pair: SimpleQueue() for pair in np.ndindex(k, k)}
-        with ThreadPoolExecutor(k) as pool:
-            results = list(pool.map(on_one_worker, range(k), [vectors] * k, [posts] * k))
-        for rank, (got, sizes) in enumerate(results):
-            d2l.expect(f"with {k} workers, rank {rank}'s sum", got, vectors.sum(axis=0), atol=1e-9)
-            assert len(sizes) <= 2 * np.log2(k), f"with {k} workers it sends {len(sizes)} messages"
-            assert sum(sizes) <= 96, f"with {k} workers it sends {sum(sizes) / 48:.1f} vectors"
+    for rank, micro_batches in enumerate(own):
+        with suppress(InterruptedError):
+            answer(fresh(), micro_batches, wait)
+        assert len(sent) > rank, f"rank {rank} never calls all_reduce, so the others wait for ever"
+        assert sent[-1].shape == sent[0].shape, f"rank {rank}'s vector differs in length"
+    single = fresh()
+    each = [flat(gradients(single, X[[i], :n], y[[i], :n])) for i, n in enumerate(lengths)]
+    for rank, micro_batches in enumerate(own):
+        model, all_reduce = fresh(), Mock(return_value=d2l.to_tensor(sum(sent)))
+        answer(model, micro_batches, all_reduce)
+        assert all_reduce.call_count == 1, f"it calls all_reduce {all_reduce.call_count} times"
+        moved, want = weights_of(model) - weights_of(single), -0.1 * np.average(each, 0, lengths)
+        d2l.expect(f"the change in rank {rank}'s weights", moved, want, rtol=1e-3, atol=1e-6)
 
 
 # %% tags=["exercise", "lab"]
-def all_reduce(rank, workers, vector, send, receive):
+def parallel_update(model, micro_batches, all_reduce):
     raise NotImplementedError
 
 
-d2l.check(all_reduce, judge_all_reduce)
+d2l.check(parallel_update, judge_update)
 
 # %% [markdown] tags=["solution"]
-# In each round, a worker pairs up with a partner that is responsible for the same stretch of the
-# vector. They split that stretch: each sends one half away, and adds what it receives to the other
-# half. After $\log_2 k$ rounds, each worker has the finished sum of one $k$-th of the vector. This
-# half of the job is called a **reduce-scatter**.
-#
-# Then we retrace our steps. Partners swap what they have finished, so that the finished stretch
-# doubles in each round. That is an **all-gather**.
-#
-# Each half sends $n/2 + n/4 + \dots$ numbers, which is less than $n$. The method is known as
-# **recursive halving and doubling**. Its latency grows as $\log k$ and not as $k$. But it needs
-# fast links between many different pairs, where a ring needs them only between neighbours.
+# Don't divide until the end. Each worker adds up the gradients of its *summed* loss, and counts its
+# real labels. Both are sums, so they can travel in one vector, with the count in the last place. A
+# worker with no data sends zeros, since the others are waiting for it, and then takes the same step
+# as they do. Joining all the gradients into one vector is also what DDP's buckets do: it pays the
+# latency once, and not once for each layer.
 
 
-# %% tags=["solution", "nbval-check-output"]
-def all_reduce(rank, workers, vector, send, receive):
-    mine, rounds, distance = vector, [], 1
-    while distance < workers:
-        partner = rank ^ distance
-        low, high = np.split(mine, 2)  # both are views into `vector`
-        mine, theirs = (low, high) if rank < partner else (high, low)
-        send(partner, theirs)
-        mine += receive(partner)
-        rounds.append((partner, mine, theirs))
-        distance *= 2
-    for partner, mine, theirs in reversed(rounds):
-        send(partner, mine)
-        theirs[:] = receive(partner)
-    return vector
+# %% tags=["pytorch", "solution", "nbval-check-output"]
+def parallel_update(model, micro_batches, all_reduce):
+    params = list(model.parameters())
+    weights = nn.utils.parameters_to_vector(params).detach()
+    summed, count = torch.zeros_like(weights), 0
+    for X, y in micro_batches:
+        logits = model(X).flatten(0, 1)
+        total = nn.functional.cross_entropy(logits, y.flatten(), reduction="sum")  # skips -100
+        summed = summed + nn.utils.parameters_to_vector(torch.autograd.grad(total, params))
+        labels = int((y != -100).sum())
+        count += labels
+    message = torch.cat([summed, torch.tensor([count])])
+    message = all_reduce(message)
+    nn.utils.vector_to_parameters(weights - 0.1 * message[:-1] / message[-1], params)
 
 
-d2l.check(all_reduce, judge_all_reduce, strict=True)
+d2l.check(parallel_update, judge_update, strict=True)
+
+
+# %% tags=["mxnet", "solution", "nbval-check-output"]
+def parallel_update(model, micro_batches, all_reduce):
+    params = list(model.collect_params().values())
+    sizes = [param.data().size for param in params]
+    summed, count = mx.np.zeros(sum(sizes)), 0
+    for X, y in micro_batches:
+        real = (y != -100).astype("float32")
+        with mx.autograd.record():
+            log_p = mx.npx.pick(mx.npx.log_softmax(model(X)), y)  # it clips -100 to 0
+            total = -(real * log_p).sum()
+        total.backward()
+        summed = summed + mx.np.concatenate([param.grad().reshape(-1) for param in params])
+        labels = int(real.sum())
+        count += labels
+    message = mx.np.concatenate([summed, mx.np.array([count])])
+    message = all_reduce(message)
+    means = mx.np.split(message[:-1] / message[-1], np.cumsum(sizes)[:-1].tolist())
+    for param, mean in zip(params, means, strict=True):
+        param.set_data(param.data() - 0.1 * mean.reshape(param.shape))
+
+
+d2l.check(parallel_update, judge_update, strict=True)
+
+
+# %% tags=["tensorflow", "solution", "nbval-check-output"]
+def parallel_update(model, micro_batches, all_reduce):
+    params = model.trainable_variables
+    sizes = [int(tf.size(param)) for param in params]
+    summed, count = tf.zeros(sum(sizes)), 0
+    for X, y in micro_batches:
+        real = y != -100
+        with tf.GradientTape() as tape:
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y[real], model(X)[real])
+            total = tf.reduce_sum(losses)
+        summed = summed + tf.concat([tf.reshape(g, [-1]) for g in tape.gradient(total, params)], 0)
+        labels = len(losses)
+        count += labels
+    message = tf.concat([summed, [count]], 0)
+    message = all_reduce(message)
+    for param, mean in zip(params, tf.split(message[:-1] / message[-1], sizes), strict=True):
+        param.assign_sub(0.1 * tf.reshape(mean, param.shape))
+
+
+d2l.check(parallel_update, judge_update, strict=True)
 
 # %% tags=["hidden"]
-judge_all_reduce(all_reduce, seed=31_337)
+judge_update(parallel_update, seed=31_337)
 
 # %% tags=["mistakes"]
 MISTAKES = {
-    "gathers in the wrong order": ("reversed(rounds)", "rounds"),
-    "adds in the second half too": ("theirs[:] = receive", "theirs += receive"),
-    "keeps the same half as its partner": ("if rank < partner", "if True"),
+    "counts the padding": ("count += labels", "count += y.shape[0] * y.shape[1]"),
+    "keeps only the last micro-batch": ("summed = summed +", "summed = 0 * summed +"),
+    "trains alone": ("all_reduce(message)", "message"),
+    "sends twice": ("all_reduce(message)", "all_reduce(message) + 0 * all_reduce(message)"),
+    "divides by its own count": ("/ message[-1]", "/ max(count, 1)"),
+    "stays away with no data": ("    message = all", "    if not count: return\n    message = all"),
 }

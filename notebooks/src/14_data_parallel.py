@@ -13,8 +13,8 @@
 # at least in part.
 #
 # In this chapter you train a language model on two real processes, and check that the result is the
-# same as on one. Then you measure the speed-up. You will see one case where the second worker pays
-# well, and one where it makes things *slower*, and you will have a formula that predicts both.
+# same as on one. Then you measure the speed-up. With large shards of data, the second worker is a
+# clear gain. With small ones it makes training *slower*, and a short formula explains why.
 #
 # **You need:** the critical batch size from [chapter 07](07_critical_batch_size.ipynb), gradient
 # accumulation from [chapter 08](08_memory_and_precision.ipynb), and processes, ranks and
@@ -22,7 +22,8 @@
 
 # %% tags=["pytorch", "setup"]
 import os
-from types import SimpleNamespace
+from contextlib import nullcontext
+from functools import partial
 
 from d2l_local import torch as d2l
 
@@ -34,7 +35,7 @@ from torch import nn
 
 # %% tags=["mxnet", "setup"]
 import os
-from types import SimpleNamespace
+from functools import partial
 
 from d2l_local import mxnet as d2l  # before MXNet: it lets MXNet load beside NumPy 1.26
 
@@ -44,7 +45,7 @@ import numpy as np
 
 # %% tags=["tensorflow", "setup"]
 import os
-from types import SimpleNamespace
+from functools import partial
 
 from d2l_local import tensorflow as d2l  # before TensorFlow: it quietens the start-up
 
@@ -63,23 +64,24 @@ if not tf.config.get_logical_device_configuration(cpu := tf.config.list_physical
 # %% tags=["setup"]
 # Sized for a two-core laptop. With more time, try the larger value beside each.
 WORKERS = 2  # larger: one for each GPU, and at least 2
-EXAMPLES = 1000  # passages in an epoch; larger: 10_000
+EXAMPLES = 1000  # sequences in an epoch; larger: 10_000
 WIDTH, LAYERS = 64, 2  # of the language model; larger: 256, 6
-WIDE = 384  # the width of a second model, which has much more to send
+WIDE = 256  # the width of the model that we time
+SHARDS = [1, 4, 16, 64]  # the numbers of sequences for each worker that we time
 ROUNDS = 12  # of each timing
 TIMEOUT = 3600  # seconds, after which workers are stopped
 SEED = 0
 if d2l.QUICK:  # only under `make test`, so you can ignore it
-    WIDTH, LAYERS, WIDE, ROUNDS = 16, 1, 32, 3
+    WIDTH, LAYERS, WIDE, SHARDS, ROUNDS = 16, 1, 32, [1, 4], 3
 
 d2l.set_style()
 
 # %% [markdown]
 # ## 1. By hand
 #
-# In chapter 08, one processor cut a large batch into pieces, or micro-batches, and worked through
-# them one after another. Here each piece goes to a different worker, and they all compute at once.
-# The whole batch is called the **global batch**, and one worker's piece is its **shard**.
+# In chapter 08, one processor cut a large batch into micro-batches, and worked through them one
+# after another. Here each goes to a different worker, and they all compute at once. The whole batch
+# is called the **global batch**, and one worker's part of it is its **shard**.
 
 # %% [markdown]
 # ![A global batch is split into two shards. Two workers, with identical weights, each compute a
@@ -87,17 +89,16 @@ d2l.set_style()
 # weights stay identical.](../figures/14_step.svg)
 
 # %% [markdown]
-# We need a standard to check everything against, so here is an ordinary model with an ordinary
-# step. It is a small **GPT**, which predicts the next character of a text ([chapter
-# 17](17_counting_a_transformer.ipynb)). An example is a window, or passage, of 16 characters from
-# Jane Austen.
+# We will check everything against an ordinary model with an ordinary step. It is a small **GPT**,
+# which predicts the next character of a text ([chapter 17](17_counting_a_transformer.ipynb)). An
+# example is a sequence of 16 characters from Jane Austen.
 
 
-# %%
+# %% tags=["setup"]
 def load_data():
     text, _ = d2l.load_austen()
-    passages = d2l.Vocabulary(text).encode(text[: 17 * EXAMPLES]).reshape(EXAMPLES, 17)
-    return passages[:, :-1], passages[:, 1:]  # each character, and the one that follows it
+    sequences = d2l.Vocabulary(text).encode(text[: 17 * EXAMPLES]).reshape(EXAMPLES, 17)
+    return sequences[:, :-1], sequences[:, 1:]  # each character, and the one that follows it
 
 
 def new_model(width=WIDTH):
@@ -108,7 +109,7 @@ def flat(arrays):
     return np.concatenate([d2l.to_numpy(array).ravel() for array in arrays])
 
 
-# %% tags=["pytorch"]
+# %% tags=["pytorch", "setup"]
 def weights_of(model):
     return flat(model.parameters())
 
@@ -136,7 +137,7 @@ def plain_step(model):
     return step
 
 
-# %% tags=["mxnet"]
+# %% tags=["mxnet", "setup"]
 def weights_of(model):
     return flat(param.list_data()[0] for param in model.collect_params().values())
 
@@ -161,7 +162,7 @@ def plain_step(model):
     return step
 
 
-# %% tags=["tensorflow"]
+# %% tags=["tensorflow", "setup"]
 def weights_of(model):
     return flat(model.get_weights())
 
@@ -192,29 +193,34 @@ def plain_step(model):
 #
 # $$g = \sum_i \frac{b_i}{b}\, g_i .$$
 #
-# **Predict:** 257 examples make shards of 129 and 128. How wrong is it to take the plain mean of
-# their gradients?
+# Most programs take the plain mean of the $g_i$ instead. For shards of 200 and 50, that gives each
+# a half, where they deserve 0.8 and 0.2. Let's see how far each mean is from the whole batch's
+# gradient, as a share of that gradient's length.
 
 # %% tags=["nbval-check-output", "full-size"]
 inputs, targets = load_data()
 model = new_model()
 
 
-def error_of_plain_mean(sizes):
-    shards = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    each = [flat(gradients(model, inputs[rows], targets[rows])) for rows in shards]
+def errors(sizes):
+    parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    each = [flat(gradients(model, inputs[rows], targets[rows])) for rows in parts]
     whole = flat(gradients(model, inputs[: sum(sizes)], targets[: sum(sizes)]))
-    d2l.expect("the weighted mean", np.average(each, axis=0, weights=sizes), whole, atol=1e-6)
-    error = np.linalg.norm(np.mean(each, axis=0) - whole) / np.linalg.norm(whole)
-    return {"shards": str(sizes), "weighted mean": "exact", "plain mean is off by": f"{error:.1%}"}
+    weighted = np.average(each, axis=0, weights=sizes)
+    d2l.expect("the weighted mean", weighted, whole, atol=1e-6)
+
+    def error(mean):
+        return f"{np.linalg.norm(mean - whole) / np.linalg.norm(whole):.1%}"
+
+    return {"shards": str(sizes), "weighted": error(weighted), "plain": error(np.mean(each, 0))}
 
 
-d2l.Table(map(error_of_plain_mean, ([128, 128], [129, 128], [200, 50, 7])))
+d2l.Table(map(errors, ([128, 128], [129, 128], [200, 50])))
 
 # %% [markdown]
-# For nearly equal shards the error is tiny, and so most programs ignore it. It is large for a
-# lopsided batch, and nothing will warn you of it. If your texts differ in length, then $b_i$ must
-# count the characters or words that are predicted, and not the texts.
+# For nearly equal shards the error is tiny, so most programs come to no harm. For a very uneven
+# batch it is large, and nothing warns you. That happens with texts of different lengths, where
+# $b_i$ must count the predicted tokens, and not the texts.
 #
 # ## 2. Adding up
 #
@@ -242,7 +248,7 @@ d2l.Table(map(error_of_plain_mean, ([128, 128], [129, 128], [200, 50, 7])))
 # **Predict:** how does the amount that one worker sends grow with $k$?
 
 
-# %%
+# %% tags=["nbval-check-output"]
 def ring_all_reduce(vectors):
     k, sent = len(vectors), 0
     chunks = [np.array_split(vector.copy(), k) for vector in vectors]
@@ -258,25 +264,11 @@ def ring_all_reduce(vectors):
     return [np.concatenate(own) for own in chunks], sent
 
 
-counts, ring = np.array([2, 4, 8, 16, 32, 64]), []
-for k in counts:
+for k in (2, 4, 16, 64):
     vectors = np.random.default_rng(SEED).normal(size=(k, 640))
     sums, sent = ring_all_reduce(vectors)
     d2l.expect("every worker's result", sums, [vectors.sum(axis=0)] * k, atol=1e-9)
-    ring.append(sent / 640)
-d2l.expect("what each sends", ring, 2 * (counts - 1) / counts)
-
-# %% tags=["folded"]
-# Plot what the busiest machine sends
-# alt: What the busiest machine sends, against the number of workers. For a parameter server it
-# alt: rises in proportion. For a ring it levels off just below two gradients.
-fig, ax = plt.subplots()
-ax.loglog(counts, counts, "s-", label="one parameter server")
-ax.loglog(counts, ring, "o-", label="ring")
-ax.set(xlabel="workers", ylabel="most sent by one machine\n(in gradients)")
-d2l.plain_ticks(ax.xaxis, ax.yaxis)
-d2l.legend_beside(ax)
-plt.show()
+    print(f"{k:2} workers: each sends {sent / 640:.2f} gradients (a server would send {k})")
 
 # %% [markdown]
 # In a ring, a worker sends $2(k - 1)$ chunks of $M / k$ bytes. That is less than $2M$, however many
@@ -284,35 +276,22 @@ plt.show()
 #
 # The ring's weakness is its number of rounds. Every message has a fixed delay, $t_\text{latency}$,
 # called the link's **latency**. On top of that, the link carries only $w$ bytes a second, which is
-# its **bandwidth**. (Chapter 01 wrote $\beta$ for the bandwidth of memory.) So an all-reduce takes
+# its **bandwidth**. So an all-reduce takes
 #
 # $$t_\text{ring} = 2(k - 1)\,t_\text{latency} + 2\,\frac{k - 1}{k} \cdot \frac{M}{w} .$$
 #
 # Take 8 workers, a gradient of 100 MB, a latency of 0.1 ms and a bandwidth of 1 GB a second. The
-# latency costs 1.4 ms, and the bytes cost 175 ms. With 1,000 workers, both cost 200 ms. (Parameter
-# servers can keep up too, if you add servers along with the workers, and give each a part of the
-# weights.)
+# latency costs 1.4 ms, and the bytes cost 175 ms. With 1,000 workers, each of the two costs 200 ms.
 #
 # ## 3. One process, several devices
 #
 # If all of your GPUs are in one machine, a single process can drive them.
 
 # %% [markdown] tags=["pytorch"]
-# `nn.DataParallel` wraps a model. On every call it copies the weights to each GPU, splits the
-# batch, runs the copies in threads, and gathers the outputs on the first GPU. With fewer than two
-# GPUs it just calls the model, so then this check shows only that the wrapper is harmless.
-
-# %% tags=["pytorch"]
-X, y = inputs[:257], targets[:257]
-wrapped = nn.DataParallel(new_model().to("cuda" if torch.cuda.is_available() else "cpu"))
-d2l.expect("the gradient", flat(gradients(wrapped, X, y)), flat(gradients(model, X, y)), atol=1e-6)
-print(f"DataParallel is using {len(wrapped.device_ids)} GPUs.")
-
-# %% [markdown] tags=["pytorch"]
-# It is only one line, and you will see it in older code. But its threads take turns to run Python,
-# it copies the weights on every step, and it stops at one machine. `DistributedDataParallel`, or
-# **DDP**, uses a process for each GPU. It has none of these faults, and has replaced it even on one
-# machine.
+# You will see `model = nn.DataParallel(model)` in older code. On every call, it copies the weights
+# to each GPU, splits the batch, and runs the copies in threads, which have to take turns at Python.
+# `DistributedDataParallel`, or **DDP**, has a process for each GPU and copies the weights only
+# once. It has replaced the older class even on one machine, so we go straight to it.
 
 # %% [markdown] tags=["mxnet"]
 # Give a model several contexts, and it has a copy on each. The trainer then adds up their
@@ -336,20 +315,21 @@ print(f"One step on {devices} equals one step on the whole batch.")
 # %% [markdown] tags=["tensorflow"]
 # Variables that are made in a `MirroredStrategy`'s scope have a copy, or **replica**, on each
 # device. `strategy.run` runs a function on every replica, and the optimizer *adds up* their
-# gradients. Without two GPUs, we use our CPU under two names. The option `pieces` is for gradient
-# accumulation, which section 6 uses.
+# gradients. Without two GPUs, we use our CPU under two names. The step can also accumulate several
+# micro-batches, which section 6 will need.
 
 
 # %% tags=["tensorflow"]
-def mirrored_step(strategy, model, optimizer, devices, pieces=1):
+def mirrored_step(strategy, model, optimizer, devices, micro_batches=1):
     """A step that shares (X, y) among this process's devices. `total` is the global batch size."""
 
     def on_each_device(X, y, total):
         i = tf.distribute.get_replica_context().replica_id_in_sync_group % devices
         X, y, each = X[i::devices], y[i::devices], []
-        for j in range(pieces):
-            weight = tf.cast(tf.shape(X[j::pieces])[0] / total, tf.float32)
-            each.append(gradients(model, X[j::pieces], y[j::pieces], weight))
+        for j in range(micro_batches):
+            rows = slice(j, None, micro_batches)
+            weight = tf.cast(tf.shape(X[rows])[0] / total, tf.float32)
+            each.append(gradients(model, X[rows], y[rows], weight))
         sums = [tf.add_n(grads) for grads in zip(*each, strict=True)]
         optimizer.apply(sums, model.trainable_variables)  # only this line talks to the others
 
@@ -380,8 +360,8 @@ print(f"One step on two {kind}s equals one step on the whole batch.")
 # %% [markdown]
 # ## 4. Real processes
 #
-# To go beyond one machine, we need a process for each worker. Every process runs the *same*
-# program, and only its rank tells it which part is its own.
+# With a process for each worker, training can spread over many machines. Every process runs the
+# *same* program. Only its **rank**, a number from 0 to $k - 1$, tells it which data is its own.
 #
 # ### Sharing out the data
 #
@@ -395,8 +375,8 @@ def shards(batch_size, rank, workers, epoch=0):
     """This worker's rows in each global batch, and the size of that batch."""
     order = np.random.default_rng([SEED, epoch]).permutation(EXAMPLES)
     batches = [order[start : start + batch_size] for start in range(0, EXAMPLES, batch_size)]
-    # A last batch that is too small to share is left out.
-    return [(rows[rank::workers], len(rows)) for rows in batches if len(rows) >= 4 * workers]
+    # A last batch with too few rows to go round is left out.
+    return [(rows[rank::workers], len(rows)) for rows in batches if len(rows) >= WORKERS]
 
 
 dealt = [[rows for rows, _ in shards(257, rank, 2)] for rank in range(2)]
@@ -420,8 +400,8 @@ print("epoch 1, after set_epoch: ", [list(sampler) for sampler in samplers])
 
 # %% [markdown] tags=["pytorch"]
 # First, it *repeats* an example, to make the workers' shares equal. That is harmless in training,
-# but it slightly falsifies a validation score. Second, every epoch has the same order, unless you
-# call `set_epoch`.
+# but it counts that example twice in a validation score. Second, every epoch has the same order,
+# unless you call `set_epoch`.
 
 # %% [markdown] tags=["mxnet"]
 # Gluon's own tool for this is a data set's `shard` method. Let's try it on five examples.
@@ -446,39 +426,21 @@ print([[int(i) for i in five.shard(num_shards=2, index=rank)] for rank in range(
 # %% [markdown]
 # ### Joining the others
 #
-# Now each worker has to join the others. It learns who it is, and where they are, from environment
-# variables that the launcher sets. `RANK` and `WORLD_SIZE` count all the workers, and the same
-# names with `LOCAL_` count only those on this machine. From `join`, it gets back a `step` that
-# includes the all-reduce. (`adding` makes a bare all-reduce for us to time, and `step_in_pieces` is
-# for section 6.)
+# A worker learns its rank, and where the others are, from environment variables that the launcher
+# sets. `RANK` is its number, and `WORLD_SIZE` is the number of workers. `LOCAL_RANK` and
+# `LOCAL_WORLD_SIZE` are the same for this machine alone.
 
 # %% [markdown] tags=["pytorch"]
 # Gloo and NCCL are the libraries that do the sending, for CPUs and for GPUs, and `torchrun` is
 # PyTorch's own launcher. DDP starts every copy from rank 0's weights. During `backward`, it
 # all-reduces the gradients in groups called **buckets**, each as soon as it is ready, so that
-# sending overlaps with computing. It takes their *mean*, so we multiply each shard's weight by the
-# number of workers.
-
-# %% tags=["pytorch"]
-from contextlib import nullcontext
-
-
-def ddp_step(model, workers, pieces):
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-
-    def step(X, y, total):
-        optimizer.zero_grad()
-        for j in range(pieces):
-            weight = workers * len(X[j::pieces]) / total
-            with nullcontext() if j == pieces - 1 else model.no_sync():  # only the last one sends
-                backward(model, X[j::pieces], y[j::pieces], weight)
-        optimizer.step()
-
-    return step
+# sending overlaps with computing. It takes their *mean*, so we multiply each shard's share, $b_i /
+# b$, by the number of workers.
 
 
 # %% tags=["pytorch"]
-def join(width=WIDTH):
+def join():
+    """Connects to the other workers. Returns our rank, the number of workers, and our device."""
     rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device, backend = torch.device("cpu"), "gloo"
     usable = torch.cuda.is_available() and dist.is_nccl_available()
@@ -487,21 +449,26 @@ def join(width=WIDTH):
         torch.cuda.set_device(device)
     meeting = os.environ.get("INIT_METHOD", "env://")  # torchrun uses the default
     dist.init_process_group(backend, meeting, rank=rank, world_size=workers)
-    model = nn.parallel.DistributedDataParallel(new_model(width).to(device))
+    return rank, workers, device
 
-    def adding(size):
-        values = torch.zeros(size, device=device)
-        return lambda: dist.all_reduce(values)
 
-    return SimpleNamespace(
-        rank=rank,
-        workers=workers,
-        model=model,
-        step=ddp_step(model, workers, pieces=1),
-        step_in_pieces=ddp_step(model, workers, pieces=4),
-        step_alone=plain_step(new_model(width).to(device)),
-        adding=adding,
-    )
+def parallel_step(model, optimizer, X, y, total):
+    """X and y are our shard of a global batch, which has `total` examples."""
+    optimizer.zero_grad()
+    backward(model, X, y, weight=dist.get_world_size() * len(X) / total)  # the all-reduce is here
+    optimizer.step()
+
+
+# %% tags=["pytorch"]
+def worker():
+    rank, workers, device = join()
+    model = nn.parallel.DistributedDataParallel(new_model().to(device))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    inputs, targets = load_data()
+    for epoch in range(3):
+        for rows, total in shards(257, rank, workers, epoch):
+            parallel_step(model, optimizer, inputs[rows], targets[rows], total)
+    return weights_of(model), rank
 
 
 # %% [markdown] tags=["mxnet"]
@@ -517,43 +484,33 @@ def join(width=WIDTH):
 
 
 # %% tags=["mxnet"]
-def shared_step(model, trainer, pieces):
-    def step(X, y, total):
-        model.collect_params().zero_grad()
-        for j in range(pieces):
-            gradients(model, X[j::pieces], y[j::pieces], len(X[j::pieces]) / total)
-        trainer.step(1)  # only this line talks to the server
+def join(width=WIDTH):
+    """Connects to the other workers. Returns the store, and a model with its shared trainer."""
+    store, gpus = mx.kv.create("dist_sync"), mx.npx.num_gpus()
+    model = new_model(width)
+    params = model.collect_params()
+    params.reset_ctx(mx.gpu(int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else mx.cpu())
+    settings = {"kvstore": store, "update_on_kvstore": False}
+    trainer = mx.gluon.Trainer(params, "sgd", {"learning_rate": 0.1}, **settings)
+    trainer.update(1, ignore_stale_grad=True)
+    mx.npx.waitall()
+    return store, model, trainer
 
-    return step
+
+def parallel_step(model, trainer, X, y, total):
+    """X and y are our shard of a global batch, which has `total` examples."""
+    gradients(model, X, y, weight=len(X) / total)
+    trainer.step(1)  # only this line talks to the server
 
 
 # %% tags=["mxnet"]
-def join(width=WIDTH):
-    store, gpus = mx.kv.create("dist_sync"), mx.npx.num_gpus()
-    device = mx.gpu(int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else mx.cpu()
-    model, own = new_model(width), new_model(width)
-    for params in (model.collect_params(), own.collect_params()):
-        params.reset_ctx(device)
-    model.collect_params().setattr("grad_req", "add")
-    settings = {"kvstore": store, "update_on_kvstore": False}
-    trainer = mx.gluon.Trainer(model.collect_params(), "sgd", {"learning_rate": 0.1}, **settings)
-    trainer.update(1, ignore_stale_grad=True)
-    mx.npx.waitall()
-
-    def adding(size):
-        key, values = 1000 + size, mx.np.zeros(size, ctx=device)  # the weights have the low keys
-        store.init(key, values)
-        return lambda: store.pushpull(key, values)
-
-    return SimpleNamespace(
-        rank=store.rank,
-        workers=store.num_workers,
-        model=model,
-        step=shared_step(model, trainer, pieces=1),
-        step_in_pieces=shared_step(model, trainer, pieces=4),
-        step_alone=plain_step(own),
-        adding=adding,
-    )
+def worker():
+    store, model, trainer = join()
+    inputs, targets = load_data()
+    for epoch in range(3):
+        for rows, total in shards(257, store.rank, store.num_workers, epoch):
+            parallel_step(model, trainer, inputs[rows], targets[rows], total)
+    return weights_of(model), store.rank
 
 
 # %% [markdown] tags=["tensorflow"]
@@ -568,7 +525,8 @@ def join(width=WIDTH):
 
 
 # %% tags=["tensorflow"]
-def join(width=WIDTH):
+def join():
+    """Connects to the others. Returns the strategy, our rank, and the number of workers."""
     if "LOCAL_RANK" in os.environ:  # several workers on this machine: a GPU each, or none
         gpus, i = tf.config.list_physical_devices("GPU"), int(os.environ["LOCAL_RANK"])
         enough = len(gpus) >= int(os.environ["LOCAL_WORLD_SIZE"])
@@ -576,88 +534,37 @@ def join(width=WIDTH):
     tf.config.threading.set_inter_op_parallelism_threads(1)  # one operation at a time
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     workers = strategy.cluster_resolver.cluster_spec().num_tasks("worker")
-    devices = strategy.num_replicas_in_sync // workers
-    model, optimizer = model_under(strategy, width)
-
-    def adding(size):
-        def add(values):
-            return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(values))
-
-        values, run = tf.zeros(size), tf.function(lambda x: strategy.run(add, (x,)))
-        return lambda: run(values)
-
-    return SimpleNamespace(
-        rank=strategy.cluster_resolver.task_id,
-        workers=workers,
-        model=model,
-        step=mirrored_step(strategy, model, optimizer, devices),
-        step_in_pieces=mirrored_step(strategy, model, optimizer, devices, pieces=4),
-        step_alone=plain_step(new_model(width)),
-        adding=adding,
-    )
+    return strategy, strategy.cluster_resolver.task_id, workers
 
 
-# %% [markdown]
-# Starting processes takes a while, so we do the next section's timings in the same launch. We time
-# whole steps, and also their parts. The timings go in shuffled rounds, as in chapter 06. Every
-# worker must make the same calls in the same order, so even that shuffle has a seed.
-
-
-# %%
-def timings(me, batch_size, more_jobs):
-    inputs, targets = load_data()
-    whole = inputs[:batch_size], targets[:batch_size]
-    shard = tuple(part[me.rank :: me.workers] for part in whole)
-    jobs = {
-        "one worker": lambda: me.step_alone(*whole) if me.rank == 0 else None,
-        "a shard, while the rest idle": lambda: me.step_alone(*shard) if me.rank == 0 else None,
-        "a shard each": lambda: me.step_alone(*shard),  # the computing, with no all-reduce
-        "all-reduce of one number": me.adding(1),
-        "all-reduce of a gradient": me.adding(weights_of(me.model).size),
-        "all workers": lambda: me.step(*shard, batch_size),  # a real data-parallel step
-    } | more_jobs
-    barrier, rng = me.adding(2), np.random.default_rng(SEED)
-    times = {name: [] for name in jobs}
-    for _ in range(1 + ROUNDS):  # the first round is the warm-up
-        for name in rng.permutation(list(jobs)).tolist():
-            barrier()  # so that nobody is timed while waiting for a latecomer
-            with d2l.Timer() as timer:
-                jobs[name]()
-            times[name].append(timer.sum())
-    return {name: np.array(seconds[1:]) for name, seconds in times.items()}
-
-
-# %%
+# %% tags=["tensorflow"]
 def worker():
-    me, (inputs, targets) = join(), load_data()
-    for epoch, batch_size in enumerate([255, 256, 257]):
-        for rows, total in shards(batch_size, me.rank, me.workers, epoch):
-            me.step(inputs[rows], targets[rows], total)
-    weights = weights_of(me.model)
-
-    def step_on(batch_size):
-        rows = np.arange(batch_size)[me.rank :: me.workers]
-        return lambda: me.step(inputs[rows], targets[rows], batch_size)
-
-    return weights, timings(me, 256, {"batch 255": step_on(255), "batch 257": step_on(257)})
+    strategy, rank, workers = join()
+    model, optimizer = model_under(strategy)
+    step = mirrored_step(strategy, model, optimizer, strategy.num_replicas_in_sync // workers)
+    inputs, targets = load_data()
+    for epoch in range(3):
+        for rows, total in shards(257, rank, workers, epoch):
+            step(inputs[rows], targets[rows], total)
+    return weights_of(model), rank
 
 
 # %% [markdown]
-# **Predict:** the workers train for three epochs, with global batches of 255, 256 and 257. How far
-# are their weights then from each other's, and from those of one process?
+# `d2l.launch` runs `worker` in two new processes. We then train a third copy here, on the whole of
+# each global batch, and compare.
 
 # %% tags=["nbval-check-output", "full-size"]
 results = d2l.launch(worker, WORKERS, threads=1, timeout=TIMEOUT)
 
 step, start = plain_step(model), weights_of(model)
-for epoch, batch_size in enumerate([255, 256, 257]):
-    for rows, _ in shards(batch_size, rank=0, workers=1, epoch=epoch):
+for epoch in range(3):
+    for rows, _ in shards(257, rank=0, workers=1, epoch=epoch):
         step(inputs[rows], targets[rows])
 
 for weights, _ in results:
     assert np.array_equal(weights, results[0][0]), "the workers' weights should be identical"
     d2l.expect("a worker's weights", weights, weights_of(model), rtol=0, atol=1e-5)
-print(f"Training moved the weights by a distance of {np.linalg.norm(weights - start):.2f}.")
+print(f"Training changed some weights by as much as {abs(weights - start).max():.2f}.")
 print("The workers are identical, and each weight is within 0.00001 of one process's.")
 
 # %% [markdown]
@@ -669,8 +576,8 @@ print("The workers are identical, and each weight is within 0.00001 of one proce
 # chapter 07. And with batch normalisation, the result does differ from one process's, because each
 # worker normalises over its own shard.
 #
-# The same script runs across machines. `d2l.script_of(worker)` gives its text, and the [cluster
-# guide](../../docs/cluster.md) has the commands.
+# The same function runs across machines, and the [cluster guide](../../docs/cluster.md) has the
+# commands.
 #
 # ## 5. When a second worker pays
 #
@@ -679,210 +586,295 @@ print("The workers are identical, and each weight is within 0.00001 of one proce
 #
 # $$t_\text{step} = t_\text{shard} + t_\text{all-reduce} .$$
 #
-# A step ends only when the slowest worker, the **straggler**, has finished. So for $t_\text{shard}$
-# we take the slowest worker's time in each round.
-#
 # The computing grows with the number of weights times the size of the shard. The all-reduce grows
-# with the number of weights alone. So what matters most is **how much data each worker has for each
-# all-reduce**. We have timed a global batch of 256 windows. Now we try the opposite extreme: a
-# wider model, with just one window for each worker.
+# with the number of weights alone. So what matters is **how much data each worker has for each
+# all-reduce**. To test that, we keep one model, with 1.6 million weights, and change only the size
+# of the shard. Each worker has one thread, and so it stands for one device.
 #
-# Each worker has one thread, and so it stands for one device.
-#
-# **Predict:** how many times as fast as one worker are two, in each case?
+# We time four jobs: one worker's step on the whole global batch, a shard's step with no all-reduce,
+# an all-reduce with no step, and a real data-parallel step. A step ends only when the slowest
+# worker, the **straggler**, has finished, so we always take the slower worker's time.
 
 
-# %%
-def starved_worker():
-    me, (inputs, targets) = join(width=WIDE), load_data()
-    rows = np.arange(4 * me.workers)[me.rank :: me.workers]
+# %% tags=["pytorch", "folded"]
+# Define the parts that we time: a data-parallel step, a step alone, and an all-reduce alone
+def parts_to_time():
+    rank, _, device = join()
+    model = nn.parallel.DistributedDataParallel(new_model(WIDE).to(device))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    zeros = torch.zeros(weights_of(model).size, device=device)
+    alone = plain_step(new_model(WIDE).to(device))
+    return rank, partial(parallel_step, model, optimizer), alone, partial(dist.all_reduce, zeros)
 
-    def step_in_pieces():
-        me.step_in_pieces(inputs[rows], targets[rows], 4 * me.workers)
 
-    step_in_pieces()
-    return weights_of(me.model), timings(me, me.workers, {"four pieces": step_in_pieces})
+# %% tags=["mxnet", "folded"]
+# Define the parts that we time: a data-parallel step, a step alone, and an all-reduce alone
+def bare_all_reduce(store, model):
+    zeros = [mx.np.zeros_like(param.data()) for param in model.collect_params().values()]
+    keys = [1000 + i for i in range(len(zeros))]  # the weights have the low keys
+    store.init(keys, zeros)
+    return lambda: store.pushpull(keys, zeros)
+
+
+def parts_to_time():
+    (store, model, trainer), own = join(WIDE), new_model(WIDE)
+    own.collect_params().reset_ctx(model.scores.weight.list_ctx())
+    step = partial(parallel_step, model, trainer)
+    return store.rank, step, plain_step(own), bare_all_reduce(store, model)
+
+
+# %% tags=["tensorflow", "folded"]
+# Define the parts that we time: a data-parallel step, a step alone, and an all-reduce alone
+def bare_all_reduce(strategy, model):
+    def add(values):
+        return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(values))
+
+    run = tf.function(lambda values: strategy.run(add, (values,)))
+    return partial(run, tf.zeros(weights_of(model).size))
+
+
+def parts_to_time():
+    strategy, rank, workers = join()
+    model, optimizer = model_under(strategy, WIDE)
+    step = mirrored_step(strategy, model, optimizer, strategy.num_replicas_in_sync // workers)
+    return rank, step, plain_step(new_model(WIDE)), bare_all_reduce(strategy, model)
+
+
+# %% tags=["folded"]
+# Time some jobs in shuffled rounds, as in chapter 06, and give ratios with their intervals
+def time_together(jobs, barrier):
+    rng = np.random.default_rng(SEED)  # every worker must make the same calls in the same order
+    names, seconds = list(jobs), {name: [] for name in jobs}
+    for _ in range(1 + ROUNDS):  # the first round is the warm-up
+        for i in rng.permutation(len(names)):
+            barrier()  # so that nobody is timed while waiting for a latecomer
+            with d2l.Timer() as timer:
+                jobs[names[i]]()
+            seconds[names[i]].append(timer.sum())
+    return {name: np.array(times[1:]) for name, times in seconds.items()}
 
 
 def slowest(results):
-    """For each job and each round, the time of the slowest worker."""
-    return {job: np.max([times[job] for _, times in results], axis=0) for job in results[0][1]}
+    return {job: np.max([times[job] for times in results], axis=0) for job in results[0]}
 
 
-starved_results = d2l.launch(starved_worker, WORKERS, threads=1, timeout=TIMEOUT)
-cases = {"small model, large batch": slowest(results)}
-cases["wide model, tiny batch"] = slowest(starved_results)
-
-# %% [markdown]
-# Each of the twelve rounds gives us a ratio of two times. We report their median, with the third
-# smallest and the third largest. By chapter 06's argument, that interval contains the true ratio in
-# 96% of experiments.
-
-
-# %%
 def interval(ratios):
+    """The median. For twelve rounds, the third from each end gives a 96% interval."""
     ordered = np.sort(ratios)
     return f"{np.median(ratios):.2f} ({ordered[2]:.2f} to {ordered[-3]:.2f})"
 
 
-# %% tags=["folded"]
-# Plot the predicted and the measured steps
-# alt: Two panels, each with three bars: one worker, the prediction for all the workers, and their
-# alt: measured step. With the large batch, the last two are little over half of the first, and the
-# alt: all-reduce is a sliver. With the tiny batch, the all-reduce is a large part, and the last two
-# alt: are longer than the first.
-fig, axes = plt.subplots(1, 2, figsize=(10, 2.9), sharey=True)
-rows = []
-for ax, (name, times) in zip(axes, cases.items(), strict=True):
-    ms = {job: 1000 * np.median(seconds) for job, seconds in times.items()}
-    one, shard, sending = ms["one worker"], ms["a shard each"], ms["all-reduce of a gradient"]
-    bars = ["one worker", f"{WORKERS}, predicted", f"{WORKERS}, measured"]
-    ax.barh(bars[:2], [one, shard], color="C0", label="computing")
-    ax.barh(bars[1], sending, left=shard, color="C1", label="all-reduce")
-    ax.barh(bars[2], ms["all workers"], color="0.6", label="a real step")
-    ax.set(title=name, xlabel="time of a step (ms)", ylim=(2.6, -0.6))
-    ax.grid(False)
-    rows.append({"case": name, "predicted speed-up": f"{one / (shard + sending):.2f}"})
-    rows[-1]["measured (96% interval)"] = interval(times["one worker"] / times["all workers"])
-d2l.legend_beside(axes[1])
-plt.show()
-d2l.Table(rows)
-
 # %% [markdown]
-# With the large batch, the all-reduce is a sliver of the step, and on two free cores the second
-# worker is a clear gain. With the tiny batch, the speed-up is below 1: **two workers are slower
-# than one**. Halving such a batch saves little, since every weight must still be read and updated,
-# and then all 14 MB of the gradient have to be sent.
-#
-# From timings of the parts alone, the formula tells us which case wins, and roughly by how much. It
-# can be out by a third. A real step also copies the gradients into and out of messages, which makes
-# it longer. It may also overlap sending with computing, which makes it shorter.
-#
-# (On a single CPU, one process with two threads would gain too, and more simply. Workers are for
-# devices that cannot share memory.)
-#
-# ### Powers of two, once more
-#
-# [Chapter 06](06_powers_of_two.ipynb) asked whether a batch size has to be a power of two, and
-# quoted a published test on an image classifier. That test was also run on four GPUs [1]. There,
-# batches of 255, 256 and 257 *for each GPU* took 2.95, 2.87 and 2.86 minutes, in one run each. If
-# you fix the *global* batch instead, as we do, then an odd size has one more drawback: it cannot be
-# shared out evenly. Does that matter?
+# **Predict:** with 4 sequences on each worker, is the second worker a gain or a loss?
+
 
 # %%
-times = cases["small model, large batch"]
-for size in (255, 257):
-    ratios = (times[f"batch {size}"] / size) / (times["all workers"] / 256)
-    print(f"An example in a batch of {size} takes {interval(ratios)} times as long as in 256.")
+def timed_worker():
+    rank, step, step_alone, all_reduce = parts_to_time()
+    inputs, targets = load_data()
+    jobs = {"all-reduce": all_reduce}
+    for size in SHARDS:
+        X, y = inputs[: size * WORKERS], targets[: size * WORKERS]
+        shard = X[rank::WORKERS], y[rank::WORKERS]
+        jobs["one worker", size] = partial(step_alone, X, y) if rank == 0 else lambda: None
+        jobs["shard", size] = partial(step_alone, *shard)
+        jobs["all workers", size] = partial(step, *shard, len(X))
+    return time_together(jobs, barrier=all_reduce)
+
+
+seconds = slowest(d2l.launch(timed_worker, WORKERS, threads=1, timeout=TIMEOUT))
+
+# %% tags=["folded"]
+# Plot the predicted and the measured speed-up
+# alt: The speed-up of two workers over one, against the size of a shard. The predicted and the
+# alt: measured curve both start below 1 for one sequence, and rise towards 2 for 64.
+ms = {job: 1000 * np.median(times) for job, times in seconds.items()}
+predicted = [ms["one worker", b] / (ms["shard", b] + ms["all-reduce"]) for b in SHARDS]
+measured = [seconds["one worker", b] / seconds["all workers", b] for b in SHARDS]
+fig, ax = plt.subplots()
+ax.axhline(1, color="0.4", linestyle=":", label="no gain")
+ax.semilogx(SHARDS, predicted, "s--", label="predicted")
+ax.semilogx(SHARDS, np.median(measured, axis=1), "o-", label="measured")
+ax.set(xlabel="sequences in a shard", ylabel=f"speed-up of {WORKERS} workers", ylim=0)
+ax.set_xticks(SHARDS, SHARDS)
+ax.minorticks_off()
+d2l.legend_beside(ax)
+plt.show()
+print(f"An all-reduce takes {ms['all-reduce']:.1f} ms.")
+d2l.Table(
+    {
+        "sequences in a shard": b,
+        "one worker (ms)": f"{ms['one worker', b]:.1f}",
+        "a shard (ms)": f"{ms['shard', b]:.1f}",
+        "predicted speed-up": f"{prediction:.2f}",
+        "measured (96% interval)": interval(ratios),
+    }
+    for b, prediction, ratios in zip(SHARDS, predicted, measured, strict=True)
+)
 
 # %% [markdown]
-# A step lasts as long as its largest shard, so an uneven split wastes less than one example in a
-# hundred. That is too little for twelve rounds to see. If an interval excludes 1, suspect chance,
-# and run it again.
+# With one sequence each, the speed-up is below 1: **two workers are slower than one**. Halving so
+# small a batch saves little, since every weight must still be read and updated, and then the whole
+# gradient has to be sent. With 4 each, the second worker is still a loss. With 64, the same
+# all-reduce is a small part of the step.
 #
-# ## 6. Sending less often
-#
-# If the all-reduce costs too much, then give each worker more to do between all-reduces. When a
-# larger shard does not fit in memory, that means gradient accumulation. The point to remember is
-# that **only the last piece needs an all-reduce**, since the pieces can be added up locally first.
+# The formula gets the shape of the curve from timings of the parts alone. A faster device or a
+# slower network moves the whole curve to the right, so that you need larger shards before a second
+# worker pays.
 
 # %% [markdown] tags=["pytorch"]
-# DDP does not know that more pieces are coming, so by default it sends after every `backward`.
-# Inside `with model.no_sync():` it only accumulates, and the next `backward` outside the block
-# sends the total. That is what `step_in_pieces` does.
+# For short steps the prediction is too hopeful, and at 4 sequences it does not foresee the loss. A
+# real DDP step does work that our bare all-reduce does not, such as copying the gradients into
+# buckets and back. So use the formula as a rough guide, and measure when it gives a speed-up near
+# 1.
+
+# %% [markdown]
+# ## 6. Sending less often
+#
+# So give each worker plenty to do between all-reduces. When a large shard does not fit in memory,
+# that means gradient accumulation. Then **only the last micro-batch needs an all-reduce**, since a
+# worker can add up its own gradients first. We time a step of four micro-batches, of one sequence
+# each, with four all-reduces and with one. The data and the single update are the same in both.
+
+# %% [markdown] tags=["pytorch"]
+# DDP does not know that more micro-batches are coming, so by default it sends after every
+# `backward`. Inside `with model.no_sync():` it only accumulates, and the next `backward` outside
+# the block sends the total.
+
+
+# %% tags=["pytorch"]
+def accumulating_worker():
+    rank, workers, device = join()
+    model = nn.parallel.DistributedDataParallel(new_model(WIDE).to(device))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    X, y = (part[rank : 4 * workers : workers] for part in load_data())
+
+    def step(send_each):
+        optimizer.zero_grad()
+        for j in range(4):
+            with nullcontext() if send_each or j == 3 else model.no_sync():
+                backward(model, X[j : j + 1], y[j : j + 1], weight=1 / 4)
+        optimizer.step()
+
+    step(send_each=False)
+    jobs = {"four": partial(step, send_each=True), "one": partial(step, send_each=False)}
+    return weights_of(model), time_together(jobs, dist.barrier)
+
 
 # %% [markdown] tags=["mxnet"]
-# In MXNet, nothing is sent until `trainer.step`. So `step_in_pieces` just lets four gradients add
-# up, with `grad_req="add"`, before it calls that.
+# MXNet sends nothing until `trainer.step`, so we only have to let the gradients add up, with
+# `grad_req="add"`. For the wasteful version, we add three all-reduces by hand.
+
+
+# %% tags=["mxnet"]
+def accumulating_worker():
+    store, model, trainer = join(WIDE)
+    model.collect_params().setattr("grad_req", "add")
+    all_reduce, workers = bare_all_reduce(store, model), store.num_workers
+    X, y = (part[store.rank : 4 * workers : workers] for part in load_data())
+
+    def step(send_each):
+        model.collect_params().zero_grad()
+        for j in range(4):
+            gradients(model, X[j : j + 1], y[j : j + 1], weight=1 / (4 * workers))
+            if send_each and j < 3:
+                all_reduce()
+        trainer.step(1)
+
+    step(send_each=False)
+    jobs = {"four": partial(step, send_each=True), "one": partial(step, send_each=False)}
+    return weights_of(model), time_together(jobs, all_reduce)
+
 
 # %% [markdown] tags=["tensorflow"]
-# In TensorFlow, nothing is sent until `optimizer.apply`. So `step_in_pieces` just adds up four
-# gradients before it calls that.
+# TensorFlow sends nothing until `optimizer.apply`, so section 3's step adds up its micro-batches'
+# gradients before it calls that. For the wasteful version, we add three all-reduces by hand.
 
-# %% [markdown]
-# The wide model's workers began with one such step, of four pieces each. Let's check it against one
-# process, and see what it saved.
+
+# %% tags=["tensorflow"]
+def accumulating_worker():
+    strategy, rank, workers = join()
+    model, optimizer = model_under(strategy, WIDE)
+    devices, all_reduce = strategy.num_replicas_in_sync // workers, bare_all_reduce(strategy, model)
+    accumulate = mirrored_step(strategy, model, optimizer, devices, micro_batches=4)
+    X, y = (part[rank : 4 * workers : workers] for part in load_data())
+
+    def step(send_each):
+        for _ in range(3 if send_each else 0):
+            all_reduce()
+        accumulate(X, y, 4 * workers)
+
+    step(send_each=False)
+    jobs = {"four": partial(step, send_each=True), "one": partial(step, send_each=False)}
+    return weights_of(model), time_together(jobs, all_reduce)
+
 
 # %%
+results = d2l.launch(accumulating_worker, WORKERS, threads=1, timeout=TIMEOUT)
 wide = new_model(WIDE)
 plain_step(wide)(inputs[: 4 * WORKERS], targets[: 4 * WORKERS])
-d2l.expect("the weights", starved_results[0][0], weights_of(wide), rtol=0, atol=1e-5)
+d2l.expect("the weights after a step", results[0][0], weights_of(wide), rtol=0, atol=1e-5)
 
-times = cases["wide model, tiny batch"]
-gain = interval(4 * times["all workers"] / times["four pieces"])
-print(f"With one all-reduce for four pieces, examples go through {gain} times as fast.")
+seconds = slowest([times for _, times in results])
+gain = interval(seconds["four"] / seconds["one"])
+print(f"With one all-reduce in place of four, the same step is {gain} times as fast.")
 
 # %% [markdown]
-# The gain comes from doing one all-reduce and one update, in place of four of each. But the global
-# batch is now four times as large, and that has a limit of its own.
+# The weights still match one process's, so this gain costs nothing. It is largest where the
+# all-reduce is slowest, as between machines.
 #
 # ## 7. How many workers?
 #
-# So far we kept the global batch fixed, and cut it finer as we added workers. That is called
-# **strong scaling**, and it ends when the shards get too small. The alternative is **weak
-# scaling**: keep each worker's shard fixed, and let the global batch grow. Then the workers stay
-# busy. But chapter 07 showed that the steps needed fall only as $1 + b_\text{crit} / b$, for a
-# global batch $b$. Beyond the critical batch size, $b_\text{crit}$, more examples buy almost
-# nothing.
+# You can keep the global batch fixed, and cut it finer as you add workers. That is called **strong
+# scaling**, and section 5 shows how it ends: the shards get too small. The alternative is **weak
+# scaling**: keep each shard fixed, and let the global batch $b$ grow. Then the workers stay busy.
+# But chapter 07 showed that the steps needed to reach a given loss fall only as
+# $1 + b_\text{crit} / b$. Beyond the critical batch size, $b_\text{crit}$, more examples buy
+# little.
 #
-# Let's *project* our small model to a cluster that we don't have. We get the latency from our
-# all-reduce of one number, and the bandwidth from that of a gradient. Then we start from our
-# *measured* step, and add what the formula for a ring says that more workers would cost. Real
-# networks have other numbers, so put in your own.
+# Let's put the two formulas together, for a cluster that we don't have. It has section 2's network
+# and 100 MB gradient, and a shard of 32 examples takes half a second. We try an easy task, with a
+# critical batch size of 500, and a hard one, with 20,000.
 #
-# We try two critical batch sizes. Chapter 07 measured about 600 characters for a GPT like ours,
-# early in its training. For a large language model, it can be a million or more.
+# **Predict:** on the easy task, how many times sooner can any number of workers finish than one?
 
-# %% [markdown] tags=["mxnet"]
-# (We measured a parameter server, so here we are borrowing its timings for a ring.)
-
-# %%
-seconds = {job: np.median(times) for job, times in cases["small model, large batch"].items()}
-tiny, full = seconds["all-reduce of one number"], seconds["all-reduce of a gradient"]
-latency = tiny / (2 * (WORKERS - 1))
-transfer = max(0, full - tiny) * WORKERS / (2 * (WORKERS - 1))  # this is M / w
-
-
-def t_ring(k):
-    return 2 * (k - 1) * latency + 2 * (k - 1) / k * transfer
-
-
-k = 2 ** np.arange(10)
-alone = seconds["a shard, while the rest idle"]
-t_step = np.where(k == 1, alone, seconds["all workers"] + t_ring(k) - t_ring(WORKERS))
-speed_ups = {"examples a second": k * alone / t_step}
-shard = 16 * 256 / WORKERS  # in characters
-for b_crit in (1_000_000, 600):
-    fewer_steps = (1 + b_crit / shard) / (1 + b_crit / (k * shard))
-    speed_ups[f"progress, if b_crit is {b_crit:,}"] = fewer_steps * alone / t_step
+# %% tags=["nbval-check-output"]
+k = 2 ** np.arange(13)
+t_ring = 2 * (k - 1) * 1e-4 + 2 * (k - 1) / k * 100e6 / 1e9
+t_step = 0.5 + t_ring
+speed_ups = {"examples a second": k * t_step[0] / t_step}
+for b_crit in (20_000, 500):
+    t_run = (1 + b_crit / (32 * k)) * t_step
+    speed_up = speed_ups[f"reaching the loss, if b_crit is {b_crit:,}"] = t_run[0] / t_run
+    best = k[speed_up.argmax()]
+    print(f"b_crit of {b_crit:,}: at best {speed_up.max():.0f} times as fast, near {best} workers")
 
 # %% tags=["folded"]
 # Plot the projection
-# alt: The projected speed-up against the number of workers, from 1 to 512. The examples a second
-# alt: rise steadily, and then level off. Progress with a large critical batch size follows them,
-# alt: and then falls away. With a small one, it never gets much above 1, and then falls.
+# alt: The calculated speed-up against the number of workers, from 1 to 4,096. The examples a second
+# alt: keep rising. The speed of reaching the loss follows them at first, then levels off and falls,
+# alt: much sooner for the small critical batch size.
 fig, ax = plt.subplots(figsize=(9, 3.8))
 ax.loglog(k, k, ":", color="0.4", label="perfect scaling")
 for (name, speed_up), marker in zip(speed_ups.items(), "oDs", strict=True):
     ax.loglog(k, speed_up, marker=marker, label=name)
-    best = k[speed_up.argmax()]
-    ending = ", and still rising" if best == k[-1] else ""
-    print(f"{name}: {speed_up.max():.1f} times as fast, with {best} worker(s){ending}")
-ax.set(title="A projection", xlabel="workers", ylabel="speed, relative to one worker")
+ax.set(title="Calculated, not measured", xlabel="workers", ylabel="speed, relative to one worker")
 d2l.plain_ticks(ax.xaxis, ax.yaxis)
 d2l.legend_beside(ax)
 plt.show()
 
 # %% [markdown]
-# The examples a second keep rising, but ever more slowly, as the ring's latency takes over the
-# step. And examples are not progress. With two workers, a shard is 128 windows, or 2,048
-# characters, which is already past our GPT's critical batch size of 600. So more workers save
-# almost no steps, while they make every step slower, and the run ends up *losing* speed. The large
-# task can use many workers, but even it has a best number.
+# The throughput keeps rising, but examples are not progress. On the easy task, 16 workers already
+# make a global batch of the critical size. Any number beyond that can at most halve the steps,
+# while the ring makes each step longer. The hard task can use far more workers, but it too has a
+# best number. You would stop well short of it, since you pay for every worker: at the critical
+# batch size you already process twice the examples that a small batch needs.
 #
-# So data parallelism is efficient when two things hold. Each shard must be large enough to outweigh
-# the all-reduce, and all the shards together must not be far beyond the critical batch size. The
-# whole model must also fit on every worker. Chapters [21](21_sharding.ipynb) and
+# With a hard task and a good network, this works very well. Goyal and colleagues trained ResNet-50
+# on ImageNet in 29 hours on 8 P100 GPUs, and in one hour on 256, to almost the same accuracy [1].
+# Each GPU kept a shard of 32 images, so the global batch grew from 256 to 8,192.
+#
+# One limit remains: the whole model must fit on every worker. Chapters [21](21_sharding.ipynb) and
 # [22](22_tensor_and_pipeline_parallel.ipynb) are for when it doesn't.
 #
 # ## Where the frameworks differ
@@ -904,16 +896,22 @@ plt.show()
 # - A step costs a shard's computing plus an all-reduce. Workers are used well only while the first
 #   is far above the second.
 # - When you accumulate gradients, send only once.
-# - The examples a second can go on growing long after progress has stopped. Keep the global batch
-#   near the critical size.
+# - Throughput can go on growing long after progress has stopped. Keep the global batch near the
+#   critical size.
 #
-# **Recipe: a worker.** Paste the first cell. The second shows it at work, with a
-# [`loss_fn`](../../docs/recipes.md#your-loss) for classifying. Together they make a script, which
-# runs alone as it stands, and on many machines by the [cluster guide](../../docs/cluster.md).
+# **Recipe: a worker.** Copy the whole of the next code cell into your project. The cell after it
+# shows it at work, with a [`loss_fn`](../../docs/recipes.md#your-loss) for classifying. Together
+# they make a script, which runs alone as it stands, and on many machines by the [cluster
+# guide](../../docs/cluster.md).
 #
-# Two generators are at work, and they must be kept apart. The one that shuffles is the *same* on
-# every worker, so that the shards cover each epoch. The one that draws dropout's masks is
+# Two random generators are at work, and they must be kept apart. The one that shuffles is the
+# *same* on every worker, so that the shards cover each epoch. The one that draws dropout's masks is
 # *different* on each.
+
+# %% [markdown] tags=["pytorch", "mxnet"]
+# `over_all_workers` does section 1's weighting for any loss. It adds up the workers' losses and
+# their numbers of labels. Autograd cannot see through that sum, so it also adds our own loss minus
+# a frozen copy of it. That is zero in value, but has our gradient.
 
 # %% tags=["pytorch", "recipe"]
 import os
@@ -1186,19 +1184,19 @@ X = np.random.default_rng(0).normal(size=(1000, 20)).astype("float32")
 y = (X[:, 0] > 0).astype("int32")
 model = keras.Sequential([keras.Input((20,)), keras.layers.Dense(2)])
 start_alike(model, strategy, rank)
-gradients = tf.function(partial(gradients_of, model, loss_fn), reduce_retracing=True)
+local_gradients = tf.function(partial(gradients_of, model, loss_fn), reduce_retracing=True)
 optimizer = keras.optimizers.SGD(0.5)
 for rows in islice(shuffled_rows(len(X), 111), 25):
     mine = share_of(rows, rank, workers)
-    grads, loss, _ = over_all_workers(strategy, *gradients((X[mine], y[mine])))
+    grads, loss, _ = over_all_workers(strategy, *local_gradients((X[mine], y[mine])))
     optimizer.apply(grads, model.trainable_variables)
 print(f"rank {rank} of {workers}: last loss {loss:.3f}")
 
 # %% [markdown]
 # ## References
 #
-# 1. S. Raschka (2022). [Batch-size
-#    benchmark](https://github.com/rasbt/b3-basic-batchsize-benchmark).
+# 1. P. Goyal and others (2017). [Accurate, large minibatch SGD: training ImageNet in 1
+#    hour](https://arxiv.org/abs/1706.02677).
 # 2. The frameworks' own guides: PyTorch's [DDP
 #    notes](https://docs.pytorch.org/docs/stable/notes/ddp.html) and TensorFlow's [guide to
 #    distributed training](https://www.tensorflow.org/guide/distributed_training).

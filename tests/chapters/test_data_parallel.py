@@ -26,9 +26,9 @@ def held_up():
 
     mx.operator.register("pause")(PauseProp)
     mx.kv.KVStore.broadcast = slow_broadcast
-    me, (X, y) = join(), load_data()
-    me.step(X[me.rank : 64 : 2], y[me.rank : 64 : 2], 64)
-    return weights_of(me.model)
+    (store, model, trainer), (X, y) = join(), load_data()
+    parallel_step(model, trainer, X[store.rank : 64 : 2], y[store.rank : 64 : 2], 64)
+    return weights_of(model)
 
 
 model = new_model()
@@ -42,6 +42,6 @@ print("agreed")
 @pytest.mark.parametrize("track", ["mxnet"])
 def test_the_starting_weights_arrive_before_any_gradient_is_sent(fresh, track):
     cells = [cell.source for cell in code_cells(assemble(chapter_sources(chapter="14")[0], track))]
-    needed = ("def load_data", "def plain_step", "def shared_step", "def join")
+    needed = ("def load_data", "def plain_step", "def join")
     code = [*cells[:2], *(c for c in cells if any(mark in c for mark in needed)), HELD_UP]
     assert fresh("\n".join(code)).endswith("agreed\n")
