@@ -124,114 +124,277 @@ MISTAKES = {
 # no new warm-up, and so you must restore Adam's state as well.
 
 # %% [markdown]
-# **4. Lab: make a run survive anything.** Here is a training loop that cannot be resumed. Write
-# `resumable(gradient, disk)`, which returns exactly the same result, however often it is
-# interrupted. The judge kills it at random, and then calls it again with the same `disk`, until it
-# finishes. It can be killed during a gradient, halfway through a write, or just before a rename.
+# **4. Lab: make a run survive anything.** Here is a training loop that cannot be resumed. It has
+# batch normalisation, dropout, Adam, a schedule and shuffled batches. Write
+# `resumable(errors, disk)`, which returns exactly the same predictions, however often it is
+# interrupted. The judge kills it, and calls it again with the same `disk`, until it finishes. It
+# can be killed during a step, halfway through a write, or just before a rename.
 #
-# `disk.write(name, text)` replaces a file, and `disk.rename(old, new)` is atomic. `disk.read(name)`
-# gives a file's text, or `None` if there is no such file.
+# `disk.write(name, content)` replaces a file with some bytes, and `disk.rename(old, new)` is
+# atomic. `disk.read(name)` gives a file's bytes, or `None` if there is no such file.
 #
-# You may repeat at most **10 steps** for each crash, and write at most **15 times**, plus once for
-# each crash. Start by listing everything that one step hands on to the next. A NumPy generator's
-# state is the dict `rng.bit_generator.state`, which you can read, assign, and turn into JSON.
+# After a crash you may repeat at most **5 steps**. You may write at most **8 times**, plus once for
+# each crash. Start by listing everything that one step hands on to the next.
+
+# %% [markdown] tags=["pytorch"]
+# `torch.save` and `torch.load` accept an `io.BytesIO`, which is a file that lives in memory.
 
 
-# %%
-def fragile(gradient):
-    rng = np.random.default_rng(0)
-    w, velocity, average = np.zeros(3), np.zeros(3), np.zeros(3)
-    for step in range(100):
-        if step % 8 == 0:
-            order = rng.permutation(32)
-        rows = order.reshape(8, 4)[step % 8]
-        noisy = gradient(w, rows) + 0.01 * rng.normal(size=3)
-        velocity = 0.9 * velocity + noisy
-        w = w - 0.02 * (1 - step / 100) * velocity
-        average = 0.95 * average + 0.05 * w
-    return average
+# %% tags=["pytorch"]
+def fresh_start():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=4, gamma=0.7)
+    batches = d2l.Batches(np.random.default_rng(0).normal(size=(48, 4)), batch_size=8, seed=0)
+    return model, optimizer, scheduler, batches
 
 
-# %% tags=["judge"]
-# The judge of exercise 4
-def judge_resumable(answer, seed=None):
-    rng = np.random.default_rng(seed)
-    data, files, calls = rng.normal(size=(32, 3)), {}, []
-    crashes = [("write", 3), ("rename", 5), *(("gradient", n) for n in (15, rng.integers(40, 99)))]
+def fragile(errors):
+    (model, optimizer, scheduler, batches), step = fresh_start(), 0
+    while step < 30:
+        for (X,) in batches:
+            optimizer.zero_grad()
+            errors(model(X), X).mean().backward()
+            optimizer.step()
+            scheduler.step()
+            step += 1
+    return model.eval()(torch.eye(4))
 
-    def survive(what):
-        calls.append(what)
-        if (what, calls.count(what)) in crashes:
-            raise SystemExit
 
-    def gradient(w, rows):
-        survive("gradient")
-        return w - data[rows].mean(axis=0)
+# %% tags=["mxnet"]
+def fresh_start():
+    mx.npx.random.seed(0)
+    model = nn.Sequential()
+    model.add(nn.Dense(8, in_units=4), nn.BatchNorm(in_channels=8), nn.Dropout(0.3))
+    model.add(nn.Dense(1, in_units=8))
+    model.initialize()
+    scheduler = mx.lr_scheduler.FactorScheduler(4, 0.7, base_lr=0.05)
+    settings = {"learning_rate": 0.05, "lr_scheduler": scheduler}
+    trainer = mx.gluon.Trainer(list(model.collect_params().values()), "adam", settings)
+    batches = d2l.Batches(np.random.default_rng(0).normal(size=(48, 4)), batch_size=8, seed=0)
+    return model, trainer, batches
 
-    def write(name, text):
-        files[name] = text[: len(text) // 2]
+
+def fragile(errors):
+    (model, trainer, batches), step = fresh_start(), 0
+    while step < 30:
+        for (X,) in batches:
+            mx.npx.random.seed(step)
+            with mx.autograd.record():
+                loss = errors(model(X), X).mean()
+            loss.backward()
+            trainer.step(1)
+            step += 1
+    return model(mx.np.eye(4))
+
+
+# %% tags=["tensorflow"]
+def fresh_start():
+    keras.utils.set_random_seed(0)
+    middle = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
+    layers = [keras.layers.Dense(8), *middle, keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.05, 4, 0.7))
+    batches = d2l.Batches(np.random.default_rng(0).normal(size=(48, 4)), batch_size=8, seed=0)
+    return model, optimizer, batches
+
+
+def take_step(model, optimizer, errors, X):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(errors(model(X, training=True), X))
+    optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+
+def fragile(errors):
+    (model, optimizer, batches), step = fresh_start(), 0
+    while step < 30:
+        for (X,) in batches:
+            take_step(model, optimizer, errors, X)
+            step += 1
+    return model(tf.eye(4))
+
+
+# %% tags=["folded"]
+# The judge's disk, which calls survive(what) wherever a crash could come
+from contextlib import suppress
+
+
+def unreliable_disk(survive):
+    files, torn = {}, set()
+
+    def write(name, content):
+        files[name] = content[: len(content) // 2]
+        torn.add(name)
         survive("write")
-        files[name] = text
+        files[name] = content
+        torn.discard(name)
 
     def rename(old, new):
         survive("rename")
         files[new] = files.pop(old)
 
-    got, died = None, 0
-    while died <= len(crashes):
-        try:
-            got = answer(gradient, SimpleNamespace(write=write, read=files.get, rename=rename))
-            break
-        except SystemExit:
-            died += 1
-        except json.JSONDecodeError:
-            raise AssertionError("after a crash, it finds a checkpoint that is cut short") from None
-    d2l.expect("the result", got, fragile(lambda w, rows: w - data[rows].mean(axis=0)), rtol=0)
-    assert calls.count("gradient") <= 100 + 10 * died, "it repeats too many steps"
-    assert calls.count("write") <= 15 + died, "it writes too often"
+    def read(name):
+        assert name not in torn, f"after a crash, it reads {name!r}, which is only half written"
+        return files.get(name)
+
+    return SimpleNamespace(write=write, rename=rename, read=read)
+
+
+# %% tags=["judge"]
+# The judge of exercise 4. It tells which step a run is at by the model's outputs.
+def judge_resumable(answer, seed=None):
+    rng, calls, seen, results = np.random.default_rng(seed), [], [], []
+    crashes = [("write", 3), ("rename", 4), ("step", 8), ("step", rng.integers(20, 30))]
+    secret = rng.normal(size=(4, 1))
+
+    def survive(what):
+        assert calls[-1:] != ["killed"], "it goes on after it has been killed"
+        calls.append(what)
+        if (what, calls.count(what)) in crashes:
+            calls.append("killed")
+            raise SystemExit
+
+    def errors(outputs, X):
+        if not results:
+            survive("step")
+        seen.append(d2l.to_numpy(outputs).tobytes())
+        return (outputs - d2l.to_tensor(d2l.to_numpy(X) @ secret)) ** 2
+
+    disk = unreliable_disk(survive)
+    while not results:
+        calls.append("start")
+        with suppress(SystemExit):
+            results.append(answer(errors, disk))
+    yours = seen[:]
+    assert yours, "it should train, by calling `errors`"
+    want, steps = fragile(errors), {outputs: i for i, outputs in enumerate(seen[len(yours) :], 1)}
+    at = 0
+    for outputs in yours:
+        assert outputs in steps, f"after step {at}, its outputs are not the undisturbed run's"
+        assert steps[outputs] > at - 5, f"after step {at}, it goes back to step {steps[outputs]}"
+        at = steps[outputs]
+    d2l.expect("the predictions", results[0], want, rtol=0)
+    assert 5 <= calls.count("write") <= 12, f"it writes to the disk {calls.count('write')} times"
 
 
 # %% tags=["exercise", "lab"]
-def resumable(gradient, disk):
+def resumable(errors, disk):
     raise NotImplementedError
 
 
 d2l.check(resumable, judge_resumable)
 
 # %% [markdown] tags=["solution"]
-# There are six things to save: the step, the three vectors, this epoch's order, and the generator's
-# state. The order is the easy one to forget. The generator has moved on since it was shuffled, so
-# we cannot simply shuffle again.
-#
-# JSON writes a Python float with enough digits to get back every bit. We save the number of the
-# *next* step, after every tenth, and we write under another name before we rename. A crash in
-# either of those two calls leaves the last checkpoint as it was.
+# We save after every fifth step, under another name, and then rename. A crash in either of those
+# two calls leaves the last checkpoint as it was. An epoch has six steps, so most saves fall inside
+# one, and the loader's place has to go in too. So do batch normalisation's running means. They are
+# not trained, and they change nothing until the final predictions, which makes them easy to lose.
+
+# %% [markdown] tags=["pytorch", "solution"]
+# The optimizer holds the current learning rate, but only the scheduler knows when it next falls.
+# Restore the random state *after* building the model, since that draws random numbers.
 
 
-# %% tags=["solution", "nbval-check-output"]
-def resumable(gradient, disk):
-    rng, first = np.random.default_rng(0), 0
-    w, velocity, average = np.zeros(3), np.zeros(3), np.zeros(3)
-    if text := disk.read("checkpoint"):
-        state = json.loads(text)
-        first = state["next step"]
-        rng.bit_generator.state = state["random"]
-        w, velocity, average, order = map(np.array, state["arrays"])
+# %% tags=["pytorch", "solution", "nbval-check-output"]
+import io
 
-    for step in range(first, 100):
-        if step % 8 == 0:
-            order = rng.permutation(32)
-        rows = order.reshape(8, 4)[step % 8]
-        noisy = gradient(w, rows) + 0.01 * rng.normal(size=3)
-        velocity = 0.9 * velocity + noisy
-        w = w - 0.02 * (1 - step / 100) * velocity
-        average = 0.95 * average + 0.05 * w
-        if (step + 1) % 10 == 0:
-            state = {"next step": step + 1, "random": rng.bit_generator.state}
-            state["arrays"] = [array.tolist() for array in (w, velocity, average, order)]
-            disk.write("part", json.dumps(state))
-            disk.rename("part", "checkpoint")
-    return average
+
+def resumable(errors, disk):
+    (model, optimizer, scheduler, batches), step = fresh_start(), 0
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    if content := disk.read("checkpoint"):
+        state = torch.load(io.BytesIO(content))
+        for name, part in parts.items():
+            part.load_state_dict(state[name])
+        torch.set_rng_state(state["random"])
+        batches.load_state_dict(json.loads(state["place"]))
+        step = state["step"]
+
+    while step < 30:
+        for (X,) in batches:
+            optimizer.zero_grad()
+            errors(model(X), X).mean().backward()
+            optimizer.step()
+            scheduler.step()
+            step += 1
+            if step % 5 == 0:
+                state = {name: part.state_dict() for name, part in parts.items()}
+                state |= {"step": step, "random": torch.get_rng_state()}
+                state["place"] = json.dumps(batches.state_dict())
+                torch.save(state, file := io.BytesIO())
+                disk.write("part", file.getvalue())
+                disk.rename("part", "checkpoint")
+    return model.eval()(torch.eye(4))
+
+
+d2l.check(resumable, judge_resumable, strict=True)
+
+# %% [markdown] tags=["mxnet", "solution"]
+# The trainer's file holds the schedule too, and the step decides the random numbers. Gluon saves
+# only to real files, so we go through a temporary one.
+
+
+# %% tags=["mxnet", "solution", "nbval-check-output"]
+def resumable(errors, disk):
+    (model, trainer, batches), step = fresh_start(), 0
+    file = folder / "passing through"
+    if content := disk.read("checkpoint"):
+        state = pickle.loads(content)
+        for name, load in (("model", model.load_parameters), ("trainer", trainer.load_states)):
+            file.write_bytes(state[name])
+            load(str(file))
+        batches.load_state_dict(state["place"])
+        step = state["step"]
+
+    while step < 30:
+        for (X,) in batches:
+            mx.npx.random.seed(step)
+            with mx.autograd.record():
+                loss = errors(model(X), X).mean()
+            loss.backward()
+            trainer.step(1)
+            step += 1
+            if step % 5 == 0:
+                state = {"step": step, "place": batches.state_dict()}
+                savers = {"model": model.save_parameters, "trainer": trainer.save_states}
+                for name, saver in savers.items():
+                    saver(str(file))
+                    state[name] = file.read_bytes()
+                disk.write("part", pickle.dumps(state))
+                disk.rename("part", "checkpoint")
+    return model(mx.np.eye(4))
+
+
+d2l.check(resumable, judge_resumable, strict=True)
+
+# %% [markdown] tags=["tensorflow", "solution"]
+# `model.variables` includes dropout's generator, which `model.weights` leaves out. The schedule
+# reads the optimizer's count of steps, which is one of its variables once it has been built.
+
+
+# %% tags=["tensorflow", "solution", "nbval-check-output"]
+def resumable(errors, disk):
+    (model, optimizer, batches), step = fresh_start(), 0
+    optimizer.build(model.trainable_variables)
+    variables = [*model.variables, *optimizer.variables]
+    if content := disk.read("checkpoint"):
+        state = pickle.loads(content)
+        for variable, value in zip(variables, state["values"], strict=True):
+            variable.assign(value)
+        batches.load_state_dict(state["place"])
+        step = state["step"]
+
+    while step < 30:
+        for (X,) in batches:
+            take_step(model, optimizer, errors, X)
+            step += 1
+            if step % 5 == 0:
+                state = {"step": step, "place": batches.state_dict()}
+                state["values"] = [variable.numpy() for variable in variables]
+                disk.write("part", pickle.dumps(state))
+                disk.rename("part", "checkpoint")
+    return model(tf.eye(4))
 
 
 d2l.check(resumable, judge_resumable, strict=True)
@@ -239,13 +402,22 @@ d2l.check(resumable, judge_resumable, strict=True)
 # %% tags=["hidden"]
 judge_resumable(resumable, seed=77_003)
 
+# %% tags=["pytorch", "mistakes"]
+OWN = {
+    "forgets the generator": ('torch.set_rng_state(state["random"])', "pass"),
+    "forgets the scheduler": (', "scheduler": scheduler}', "}"),
+}
+
+# %% tags=["mxnet", "mistakes"]
+OWN = {"forgets the trainer": ('("trainer", trainer.load_states)', '("trainer", len)')}
+
+# %% tags=["tensorflow", "mistakes"]
+OWN = {"forgets the generator": ("*model.variables", "*model.weights")}
+
 # %% tags=["mistakes"]
-MISTAKES = {
-    "forgets the generator": ('rng.bit_generator.state = state["random"]', "pass"),
-    "repeats a step": ('"next step": step + 1', '"next step": step'),
-    "saves at every step": ("% 10 == 0", "% 1 == 0"),
-    "writes in place": (
-        'disk.write("part", json.dumps(state))\n            disk.rename("part", "checkpoint")',
-        'disk.write("checkpoint", json.dumps(state))',
-    ),
+MISTAKES = OWN | {
+    "forgets the place in the data": ("batches.load_state_dict(", "("),
+    "saves at every step": ("% 5 == 0", "% 1 == 0"),
+    "writes in place": ('"part"', '"checkpoint"'),
+    "starts again after a crash": ('disk.read("checkpoint")', "None"),
 }

@@ -87,10 +87,12 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # three processes must agree to the bit
 EXAMPLES, BATCH = 2000, 100  # larger: 10_000, 100
 STEPS = 60  # three epochs; larger: 1000
 SAVE_EVERY, CRASH_AT = 7, 31
+SEEDS = 8  # undisturbed runs, to see how much runs differ by chance
+RESTARTS = [[28], range(7, 60, 7)]  # the steps at which a run is interrupted
 BUDGET = 0.5  # seconds spent on each timing
 SEED = 0
 if d2l.QUICK:  # only under `make test`, so you can ignore it
-    BUDGET = 0.01
+    SEEDS, RESTARTS, BUDGET = 2, [[28]], 0.01
 
 d2l.set_style()
 scratch = tempfile.TemporaryDirectory()  # deleted when the kernel stops
@@ -103,7 +105,7 @@ folder = Path(scratch.name)
 # such a file does not hold your code. It holds only the *names* of your classes, so that it can
 # find them again.
 #
-# **Predict:** we save a model both ways, and then rename its class. Which file still loads?
+# Let's save a model both ways, and then rename its class.
 
 # %% [markdown] tags=["pytorch"]
 # A model's **state dict** is a plain dict of its arrays, by name. An optimizer has one too.
@@ -229,14 +231,14 @@ def get_arrays(model):
     return {k: d2l.to_numpy(model[i].weight).T.copy() for k, i in (("hidden", 0), ("scores", 3))}
 
 
-def new_run():
+def new_run(seed=SEED):
     torch.set_num_threads(1)  # with more, a rare run differs from the others in its last bits
     model = nn.Sequential(
         nn.Linear(784, 32, bias=False), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 10, bias=False)
     )
-    set_arrays(model, initial_arrays())
+    set_arrays(model, initial_arrays(seed))
     optimizer = torch.optim.Adam(model.parameters())
-    torch.manual_seed(SEED)
+    torch.manual_seed(seed)
 
     def step(X, y, lr):
         optimizer.param_groups[0]["lr"] = lr
@@ -277,17 +279,17 @@ def get_arrays(model):
     return {k: model[i].weight.data().asnumpy().T.copy() for k, i in (("hidden", 0), ("scores", 2))}
 
 
-def new_run():
+def new_run(seed=SEED):
     model = nn.Sequential()
     model.add(nn.Dense(32, "relu", use_bias=False, in_units=784), nn.Dropout(0.2))
     model.add(nn.Dense(10, use_bias=False, in_units=32))
     model.initialize()
-    set_arrays(model, initial_arrays())
+    set_arrays(model, initial_arrays(seed))
     # A list keeps its order. A dict is sorted by names such as dense9, which change between builds.
     trainer = mx.gluon.Trainer(list(model.collect_params().values()), "adam")
 
     def step(X, y, lr):
-        mx.npx.random.seed(1_000_000 * SEED + run.draws)
+        mx.npx.random.seed(1_000_000 * seed + run.draws)
         run.draws += 1
         trainer.set_learning_rate(lr)
         with mx.autograd.record():
@@ -330,13 +332,13 @@ def get_arrays(model):
     return dict(zip(["hidden", "scores"], model.get_weights(), strict=True))
 
 
-def new_run():
+def new_run(seed=SEED):
     hidden = keras.layers.Dense(32, "relu", use_bias=False)
     scores = keras.layers.Dense(10, use_bias=False)
     model = keras.Sequential(
-        [keras.Input((784,)), hidden, keras.layers.Dropout(0.2, seed=SEED), scores]
+        [keras.Input((784,)), hidden, keras.layers.Dropout(0.2, seed=seed), scores]
     )
-    set_arrays(model, initial_arrays())
+    set_arrays(model, initial_arrays(seed))
     optimizer = keras.optimizers.Adam()
     optimizer.build(model.trainable_variables)
 
@@ -369,9 +371,10 @@ def read_part(run, folder, part):
 # %% [markdown]
 # The parts belong together: weights from one step and an optimizer from another would be no use. So
 # they go into one zip file. That also stores a **checksum** of each part, a short number computed
-# from its bytes, which reveals any damage when it is read. The other two parts of the state, and
-# the step's number, are plain Python values. We call them `counters`, and store them as JSON text.
-# (Section 4 explains `atomically`.)
+# from its bytes, which reveals any damage when it is read. The places in the schedule and in the
+# data, and the step's number, are plain Python values. We call them `counters`, and store them as
+# JSON text. Section 4 explains `atomically`, and section 3 uses `leave_out` to forget a part on
+# purpose.
 
 
 # %%
@@ -412,7 +415,8 @@ def restore(path, run, leave_out=None):
 # The place in the schedule is just a number, because we compute the learning rate from it. The
 # place in the data is harder: we need this epoch's shuffled order, and how much of it we have used.
 # `d2l.Batches` has a `state_dict` for that. It stores its generator's state from the start of the
-# epoch, so that it can shuffle in the same way again.
+# epoch, so that it can shuffle in the same way again. (If you train with `d2l.train`, save its
+# `History`'s `state_dict`, which holds this and the step.)
 
 # %% tags=["nbval-check-output"]
 numbers = d2l.Batches(np.arange(8), batch_size=2, seed=SEED)
@@ -433,14 +437,14 @@ print("after a restart:", [d2l.to_numpy(batch).tolist() for (batch,) in restarte
 
 
 # %%
-def load_batches(place=0):
+def load_batches(place=0, seed=SEED):
     """The training data, ready to go on from a state dict, or from a count of batches."""
     (images, labels), _ = d2l.load_fashion_mnist()
     X, y = images[:EXAMPLES].reshape(-1, 784), labels[:EXAMPLES]
-    batches = d2l.Batches(X, y, batch_size=BATCH, seed=SEED)
+    batches = d2l.Batches(X, y, batch_size=BATCH, seed=seed)
     if isinstance(place, int):
         epoch, used = divmod(place, len(batches))
-        generator = np.random.default_rng([SEED, epoch]).bit_generator.state
+        generator = np.random.default_rng([seed, epoch]).bit_generator.state
         place = batches.state_dict() | {"generator": generator, "dealt": used * BATCH}
     batches.load_state_dict(place)
     return batches
@@ -455,15 +459,15 @@ def all_weights(run):
 
 
 # %%
-def train(path, crash_at=None, leave_out=None, saving=True):
+def train(path, crash_at=None, leave_out=None, saving=True, until=STEPS, seed=SEED):
     """The weights after each step that this call took."""
-    run, weights = new_run(), {}
+    run, weights = new_run(seed), {}
     counters = {"step": 0, "schedule": 0, "place in the data": 0}
     if Path(path).exists():
         counters = restore(path, run, leave_out)
-    batches = load_batches(counters["place in the data"])
+    batches = load_batches(counters["place in the data"], seed)
 
-    while counters["step"] < STEPS:
+    while counters["step"] < until:
         for X, y in batches:
             run.step(X, y, lr=0.003 * (1 - counters["schedule"] / STEPS))
             step = counters["step"] = counters["step"] + 1
@@ -474,7 +478,7 @@ def train(path, crash_at=None, leave_out=None, saving=True):
                 die()
             if saving and step % SAVE_EVERY == 0:
                 save(path, run, counters)
-            if step == STEPS:
+            if step == until:
                 break
     return weights
 
@@ -485,8 +489,7 @@ def train(path, crash_at=None, leave_out=None, saving=True):
 # The only convincing test of a checkpoint is a real crash. We start the run in a separate process,
 # which kills itself without warning. Then we start another.
 #
-# **Predict:** we save every 7 steps, and the process dies after step 31. Where does the next one
-# start? How close does it end to a run that was never disturbed?
+# We save every 7 steps, and the first process dies after step 31.
 
 # %% tags=["nbval-check-output"]
 checkpoint, at_the_crash = folder / "run.zip", folder / "crash.zip"
@@ -509,77 +512,76 @@ print(f"The second took steps {min(resumed)} to {max(resumed)}, and every bit is
 # %% [markdown]
 # The last save was at step 28, so three steps had to be done again, and nothing else was lost. To
 # get every bit the same, you need the same machine, versions and number of threads. On a GPU, you
-# must also switch on the framework's deterministic mode. Do this crash test once, because it proves
-# that you have forgotten nothing.
+# must also switch on the framework's deterministic mode.
 #
-# **Predict:** now we forget one part of the state at a time. Which hurts most?
+# ### What if you forget a part?
+#
+# Any omission gives a *different* run, with no error. To see whether it gives a *worse* one, we
+# need a yardstick: how much undisturbed runs differ when only their seed changes. We then leave out
+# one part at a time. We restart once, and also every 7 steps, as on a cheap cloud machine that
+# keeps being taken away.
+#
+# **Predict:** which of the five omissions could you detect from the final validation loss?
+
 
 # %%
-drifts = {}
+def validation_loss(weights):
+    _, (images, labels) = d2l.load_fashion_mnist()
+    hidden, output = weights[: 784 * 32].reshape(784, 32), weights[784 * 32 :].reshape(32, 10)
+    logits = (images.reshape(-1, 784) @ hidden).clip(0) @ output
+    return np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(labels)), labels])
+
+
+def interrupted(restarts, leave_out):
+    checkpoint.unlink(missing_ok=True)
+    for until in [*restarts, STEPS]:
+        weights = train(checkpoint, leave_out=leave_out, until=until)[until]
+    assert not np.array_equal(weights, undisturbed[STEPS]), f"the {leave_out} should matter"
+    return validation_loss(weights)
+
+
+by_chance = [train(folder / "none", saving=False, seed=seed)[STEPS] for seed in range(SEEDS)]
+by_chance = [validation_loss(weights) for weights in by_chance]
 parts = ["weights", "optimizer", "schedule", "place in the data", "random state"]
-for part in d2l.progress(parts, "leaving out"):
-    resumed = train(at_the_crash, leave_out=part, saving=False)
-    drifts[part] = [np.linalg.norm(resumed[step] - undisturbed[step]) for step in resumed]
-    assert min(drifts[part]) > 0, f"leaving out the {part} should change every step"
+losses = {
+    part: [interrupted(restarts, part) for restarts in RESTARTS]
+    for part in d2l.progress(parts, "leaving out")
+}
 
 # %% tags=["folded"]
-# Plot how far each run strays
-# alt: The distance from the undisturbed run after resuming, with a curve for each part that was
-# alt: left out. All five are above zero from the first step. Leaving out the weights is by far the
-# alt: worst, and the schedule comes next.
-fig, ax = plt.subplots(figsize=(8.5, 3.6))
-for (part, drift), marker in zip(drifts.items(), "osD^v", strict=True):
-    ax.semilogy(list(resumed), drift, marker=marker, markevery=4, label=part)
-ax.set(xlabel="step", ylabel="distance from the undisturbed weights")
-d2l.plain_ticks(ax.yaxis)
-d2l.legend_beside(ax, "left out")
+# Plot the final losses
+# alt: The final validation loss when each of five parts is left out, after one restart and after
+# alt: eight, beside a narrow band for the undisturbed runs. Forgetting the weights is far to the
+# alt: right of the band, and the schedule at or beyond its left edge. The rest are inside it.
+fig, ax = plt.subplots(figsize=(8.5, 3.2))
+ax.axvspan(min(by_chance), max(by_chance), color="0.85", label=f"{SEEDS} undisturbed runs")
+ax.axvline(validation_loss(undisturbed[STEPS]), color="0.3", linestyle=":", label="this seed's")
+for i, (restarts, marker) in enumerate(zip(RESTARTS, "os", strict=False)):
+    places = np.arange(len(losses)) + 0.24 * i - 0.12
+    ax.plot(
+        [row[i] for row in losses.values()], places, marker, label=f"{len(restarts)} restart(s)"
+    )
+ax.set_yticks(range(len(losses)), losses)
+ax.set(xlabel="final validation loss", ylabel="left out", ylim=(4.5, -0.5))
+d2l.legend_beside(ax)
 plt.show()
-
-# %% [markdown]
-# Each omission gives a different run from the first step on, and none of them raises an error.
-# Forgetting the optimizer gives a jolt at once, since Adam's first step moves every weight by the
-# full learning rate. By the end, the schedule has done more, because the learning rate jumped back
-# up to its starting value.
-#
-# But a distance shows only difference, and not harm. Other dropout choices give an equally good
-# run, only one that you cannot repeat. A restarted schedule or optimizer really changes the method.
-# And if every restart goes back to the top of the data, then a run that is always interrupted
-# within an epoch sees some examples again and again, and others never.
-#
-# ### With the course's own loop
-#
-# If you train with `d2l.train`, its `History` keeps track of the step and the place in the data for
-# you, along with the loss curve. It has a `state_dict` too. So we can save that as our counters,
-# and hand it back to go on.
-
-
-# %% tags=["nbval-check-output"]
-def go_on(run, history, steps):
-    def step(X, y):
-        run.step(X, y, lr=0.003 * (1 - history.place.steps / STEPS))
-
-    def errors(X, y):
-        return d2l.to_numpy(run.predict(X)).argmax(axis=1) != d2l.to_numpy(y)
-
-    d2l.train(step, load_batches(), errors, steps=steps, history=history, plot=False)
-
-
-straight = new_run()
-go_on(straight, d2l.History(), STEPS)
-
-run, history = new_run(), d2l.History()
-go_on(run, history, CRASH_AT)
-save(folder / "with history.zip", run, history.state_dict())
-
-run, history = new_run(), d2l.History()  # as if in a new process
-history.load_state_dict(restore(folder / "with history.zip", run))
-go_on(run, history, STEPS)
-d2l.expect("the weights", all_weights(run), all_weights(straight), rtol=0)
-print(
-    f"The same weights again, and one record from step {history.steps[0]} to {history.steps[-1]}."
+print(f"Undisturbed: {validation_loss(undisturbed[STEPS]):.3f}.", end=" ")
+print(f"With other seeds: {min(by_chance):.3f} to {max(by_chance):.3f}.")
+d2l.Table(
+    {"left out": part}
+    | {f"{len(r)} restart(s)": f"{x:.3f}" for r, x in zip(RESTARTS, row, strict=True)}
+    for part, row in losses.items()
 )
 
 # %% [markdown]
+# Lost weights are obvious. Without the optimizer's state, the place in the data or the random
+# state, the loss stays inside the grey band, even after eight restarts. A lost schedule shows only
+# after many restarts, and here it shows as an *improvement*: each restart puts the learning rate
+# back to its peak, and so short a run gains from that. You would report a result for a schedule
+# that you never ran.
+#
+# So **a normal-looking loss proves nothing** about your checkpoints. Compare the bits, as we did.
+#
 # ## 4. A crash during the save
 #
 # Opening a file for writing empties it. From then until the last byte is written, you have no
@@ -595,8 +597,8 @@ print(
 # whole while a second one is filled, and then the second takes its name.](../figures/15_atomic.svg)
 
 # %% [markdown]
-# **Predict:** a process is killed halfway through saving. What is left, each way? We also try a
-# file that has had a single bit flipped, as by a faulty disk.
+# Let's kill a process halfway through saving, each way. We also try a file that has had a single
+# bit flipped, as by a faulty disk.
 
 
 # %% tags=["nbval-check-output"]
@@ -632,10 +634,10 @@ assert resumes == [False, True, False], "only the file that was written atomical
 d2l.Table({"the file was": name, "loading it": outcome} for name, outcome in outcomes.items())
 
 # %% [markdown]
-# Only the atomic write left us a checkpoint. The flipped bit was at least noticed, thanks to the
-# checksum, where it could have become a wrong weight. So keep the last few checkpoints, and not
-# just one (exercise 1). There is another reason for that: an atomic write will faithfully save a
-# model that has just diverged.
+# Only the atomic write left us a checkpoint. The checksum caught the flipped bit, which would
+# otherwise have become a wrong weight. So keep the last few checkpoints, and not just one (exercise
+# 1). There is another reason for that: an atomic write will faithfully save a model that has just
+# diverged.
 #
 # ## 5. How often to save
 #
@@ -719,10 +721,10 @@ plt.show()
 
 # %% [markdown]
 # With 64 times as many machines, you should save about 8 times as often, and you waste about 8
-# times as much. Each valley is wide, so being out by a factor of two adds only a quarter to the
-# waste. The formula fails when $T$ comes near $m$, where it even passes 100%. But it is good
-# wherever the waste is small, which is where you want to be. It leaves out the time to restart,
-# since that is the same for any interval.
+# times as much. Each valley is wide, so half or twice the best interval adds only a quarter to the
+# waste. The formula fails for intervals as long as $m$, and beyond $2m$ it even passes 100%. But it
+# is good wherever the waste is small, which is where you want to be. It leaves out the time to
+# restart, since that is the same for any interval.
 #
 # To waste less, make $c$ smaller. Large runs copy their state from the GPU into main memory, which
 # is quick, and write it out in the background while training goes on. That is called **asynchronous
@@ -737,36 +739,13 @@ plt.show()
 # machine without that GPU. `map_location` says where to put it instead. Load to the CPU, as we did,
 # and `load_state_dict` copies to wherever the model is.
 
-# %% tags=["pytorch"]
-other = "cuda" if torch.cuda.is_available() else "meta"  # chapter 11's stand-in
-state = torch.load(folder / "numbers.pt", map_location=other)
-print("Saved from the CPU, and loaded on", state["weight"].device)
-
 # %% [markdown] tags=["mxnet"]
 # `load_parameters` takes the context, or the list of them, to load to. Where the file was saved
 # from does not matter.
 
-# %% tags=["mxnet"]
-other = mx.gpu() if mx.npx.num_gpus() else mx.cpu(1)  # chapter 11's stand-in
-moved = Classifier(2, in_units=3)
-moved.load_parameters(str(folder / "numbers.params"), ctx=other)
-d2l.expect("the weights", moved.weight.data(), old.weight.data())
-print(f"Saved from {mx.cpu()}, and loaded on {moved.weight.list_ctx()[0]}.")
-
 # %% [markdown] tags=["tensorflow"]
 # TensorFlow's checkpoints name no devices. Values are read into variables that exist already,
-# wherever those are, even if they are **mirrored**, with a copy on each of many devices. With one
-# device here, we show the move from plain variables to mirrored ones.
-
-# %% tags=["tensorflow"]
-tf.get_logger().setLevel("WARNING")
-other = "CPU:0"
-with tf.distribute.MirroredStrategy([other]).scope():
-    moved = keras.Sequential([keras.Input((3,)), Classifier(2)])
-tf.train.Checkpoint(weights=moved.weights).read(folder / "numbers").assert_consumed()
-d2l.expect("the weights", moved.get_weights()[0], old.get_weights()[0])
-kind = type(moved.weights[0].value).__name__
-print(f"Saved from plain variables, and loaded into a {kind} on {other}.")
+# wherever those are, even if they are **mirrored**, with a copy on each of many devices.
 
 # %% [markdown]
 # In [data-parallel training](14_data_parallel.ipynb), several workers train together, and each has
@@ -807,7 +786,8 @@ pickle.loads(pickle.dumps(Surprise()))
 # %% [markdown] tags=["pytorch"]
 # `torch.save` writes a pickle. By default, `torch.load` uses `weights_only=True`, which rebuilds
 # tensors and plain containers, and refuses the rest. That includes harmless things, such as a NumPy
-# number, so keep counters as Python's own `int`. Turn it off only for files that you made.
+# number, so keep counters as Python's own `int`. Pass `weights_only=False` only for files that you
+# made.
 
 # %% tags=["pytorch"]
 for name, value in (("a surprise", Surprise()), ("a NumPy number", np.float64(1))):
@@ -851,7 +831,7 @@ except ValueError as error:
 # To *share* weights, use **safetensors** [1]. Such a file holds only names, types, shapes and
 # bytes, with nothing to run. It belongs to no framework, so it can carry a model from one to
 # another, if both agree on the names and on which way round a matrix is stored. We use (inputs,
-# outputs). Here we load a file that was made without any framework, and check the model's scores
+# outputs). Here we load a file that was made without any framework, and check the model's logits
 # against NumPy.
 
 # %% tags=["nbval-check-output"]
@@ -861,17 +841,17 @@ set_arrays(run.model, arrays)
 
 _, (test_images, _) = d2l.load_fashion_mnist()
 X = test_images[:100].reshape(-1, 784)
-scores = d2l.to_numpy(run.predict(d2l.to_tensor(X)))
-d2l.expect("the scores", scores, (X @ arrays["hidden"]).clip(0) @ arrays["scores"], atol=1e-5)
-print(scores[0, :5].round(3))
+logits = d2l.to_numpy(run.predict(d2l.to_tensor(X)))
+d2l.expect("the logits", logits, (X @ arrays["hidden"]).clip(0) @ arrays["scores"], atol=1e-5)
+print(logits[0, :5].round(3))
 
 safetensors.numpy.save_file(get_arrays(run.model), folder / "ours.safetensors")  # and back again
 ours, theirs = ((folder / f"{whose}.safetensors").read_bytes() for whose in ("ours", "theirs"))
 assert ours == theirs, "saving the weights again should give the same file"
 
 # %% [markdown]
-# Those scores are the same in all three frameworks. Always compare predictions after such a move,
-# because a square matrix that is the wrong way round loads without complaint.
+# The logits match NumPy's. Always compare predictions after such a move, because a square matrix
+# that is the wrong way round loads without complaint.
 #
 # ## Where the frameworks differ
 #
@@ -892,14 +872,16 @@ assert ours == theirs, "saving the weights again should give the same file"
 # - Save at the interval where you lose as much to saving as you expect to lose to crashes.
 # - Loading a pickle runs it. Share weights as safetensors.
 #
-# **Recipe: a loop that can be killed at any moment.** Paste the first cell. The second stops a run
-# between two saves, resumes it, and compares it with one that never stopped. In your own project,
-# use a lasting path in place of the temporary one. The [starter
+# **Recipe: save and resume exactly.** Copy the whole of the next code cell into your project. It
+# saves in the way that survived section 4's kill. The cell after it stops a run between two saves,
+# resumes it, and compares it with one that never stopped. In your own project, use a lasting path
+# in place of the temporary one. (With several workers, only rank 0's random state is saved, so the
+# others' dropout masks differ after a restart.) The [starter
 # script](../../docs/recipes.md#the-starter-script) joins this recipe to the earlier ones.
 
 # %% [markdown] tags=["tensorflow"]
-# TensorFlow's `CheckpointManager` does the work of this chapter's `save`. It gives each checkpoint a new name,
-# adds it to its list only when it is whole, and keeps the last few.
+# TensorFlow's `CheckpointManager` does the work of this chapter's `save`. It gives each checkpoint
+# a new name, adds it to its list only when it is whole, and keeps the last few.
 
 # %% tags=["pytorch", "recipe"]
 import os

@@ -24,6 +24,8 @@ from tests.recipes.awkward import (
     schedule,
     sgd,
 )
+from tools.course import chapter_sources
+from tools.sources import recipe_of
 
 WITH_A_BLANK = [*EPOCH, np.arange(2, 4)]
 
@@ -269,6 +271,30 @@ def test_15_resumes_to_the_last_bit(own, paste, track, tmp_path):
     done, resumed = run(tmp_path / "stopped", 7)
     assert done == 4
     agree(resumed, run(tmp_path / "straight", 7)[1], 0)
+
+
+KILLED_WHILE_SAVING = """
+import os, signal
+{code}
+owner, name = {last_act}
+train("run", 10)
+setattr(owner, name, lambda *_: os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM)))
+train("run", 20)
+"""
+
+
+def test_15_survives_a_kill_in_the_middle_of_a_save(d2l, track, python, tmp_path):
+    code = "\n".join(recipe_of(chapter_sources(chapter="15")[0], track))
+    code = code.partition("with tempfile.TemporaryDirectory() as place")[0]
+    listing = "tf.train.CheckpointManager, '_record_state'"
+    last_act = listing if track == "tensorflow" else "os, 'fsync'"
+    killed = python("-c", KILLED_WHILE_SAVING.format(code=code, last_act=last_act), cwd=tmp_path)
+    assert killed.returncode in (-9, 15), killed.stderr
+    exec(code, names := {})
+    at_ten = names["train"](f"{tmp_path}/run", 0)
+    d2l.expect("what was kept", at_ten, names["train"](f"{tmp_path}/ten", 10), rtol=0)
+    resumed = names["train"](f"{tmp_path}/run", 25)
+    d2l.expect("the end", resumed, names["train"](f"{tmp_path}/straight", 25), rtol=0)
 
 
 @pytest.mark.parametrize("track", ["mxnet"])
