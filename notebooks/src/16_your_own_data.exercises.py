@@ -111,75 +111,83 @@ MISTAKES = {
 # size that is worth having.
 
 # %% [markdown]
-# **4. Lab: a search on a budget.** Our `tune` walks along one line of learning rates. With several
-# settings to choose, you may have dozens of candidates, and no time to train them all to the end.
+# **4. Lab: a search on a budget.** Our `tune` trains each plan from the start. With dozens of
+# candidates, you have no time to train them all to the end.
 #
-# Write `search(count, train)`, which picks one of `count` candidates, numbered from 0. `train(i,
-# steps)` trains candidate `i` for that many *more* steps, and returns its validation loss. That
-# loss is noisy, and less so after a longer call. Return the number of your choice.
+# Write `search(learners, batches, loss_of)`. You get 16 untrained learners for the airfoil data,
+# each with a different learning rate, which you are not told. `learner.step(X, y)` trains one,
+# `next(batches)` gives a batch, and `loss_of(learner)` gives its validation loss. You may take
+# **400 steps** in all. Return one of the learners, trained to a loss of **0.09** or less.
 #
-# The judge gives you 64 simulated candidates, and a budget of **4,000 steps** in all. It scores
-# your choice by the loss that it would have after 1,000 steps. Over 300 searches, that must be
-# within **0.02** of the best candidate's on average.
-#
-# Try sharing the budget equally first, and see how it does. As in real life, some candidates start
-# fast and level off, and others start slowly and end well. Which of them deserve more steps?
-
+# Try sharing the steps equally first, and see how it does. Which learners deserve more steps, and
+# how soon can you tell? (The judge uses section 1's `make_model`, as it was given.)
 
 # %% tags=["judge"]
 # The judge of exercise 4
+from functools import partial
+
+pool = []
+
+
 def judge_search(answer, seed=None):
-    rng, regrets = np.random.default_rng(seed), []
-    for _ in range(300):
-        floors, paces, done = rng.uniform(0.2, 1, 64), rng.uniform(3, 30, 64), np.zeros(64)
+    rng = np.random.default_rng(seed)
+    table = d2l.load_table(d2l.airfoil_path(), names=d2l.AIRFOIL_COLUMNS)
+    airfoil = split(SimpleNamespace(X=table.features, y=table.targets, columns=True))
+    pool.extend(Learner(airfoil, "Adam") for _ in range(16 - len(pool)))
+    epoch, (X, y) = batches_of(airfoil.training, 256, int(rng.integers(99))), airfoil.validation
+    for _ in range(3):
+        taken, rates = [], rng.permutation(np.geomspace(1e-6, 30, 16))
 
-        def loss(steps, floors=floors, paces=paces):
-            return floors + paces / (paces + steps)
+        def step(X, y, i, taken=taken, rates=rates):
+            assert len(taken) < 400, "it takes more than 400 steps"
+            if i not in taken:
+                pool[i].restart(int(rng.integers(999)))
+                pool[i].set_lr(rates[i])
+            taken.append(i)
+            pool[i].step(X, y)
 
-        def train(i, steps, done=done, loss=loss):
-            assert steps >= 1, "each call must train for at least one step"
-            done[i] += steps
-            return loss(done[i])[i] + rng.normal(0, 0.15 / steps**0.5)
+        def loss_of(learner, taken=taken):
+            i = learners.index(learner)  # noqa: B023
+            return mean_loss(pool[i].predict(d2l.to_tensor(X)), y) if i in taken else np.inf
 
-        choice = answer(64, train)
-        assert done.sum() <= 4000, f"it uses {done.sum():,.0f} steps"
-        assert choice in range(64), f"it should return a candidate's number, and not {choice}"
-        regrets.append(loss(1000)[int(choice)] - loss(1000).min())
-    assert np.mean(regrets) <= 0.02, (
-        f"on average its choice is {np.mean(regrets):.3f} from the best"
-    )
+        learners = [SimpleNamespace(step=partial(step, i=i)) for i in range(16)]
+        choice = answer(list(learners), (batch for _ in range(9999) for batch in epoch), loss_of)
+        assert any(choice is learner for learner in learners), "it should return a learner"
+        loss, steps = loss_of(choice), taken.count(learners.index(choice))
+        assert loss <= 0.09, f"its choice has a loss of {loss:.3f}, after {steps} steps"
 
 
 # %% tags=["exercise", "lab"]
-def search(count, train):
+def search(learners, batches, loss_of):
     raise NotImplementedError
 
 
 d2l.check(search, judge_search)
 
 # %% [markdown] tags=["solution"]
-# With equal shares, each candidate gets 62 steps. Most of those go to candidates that were plainly
-# hopeless after 10, and the good ones are still too young to tell apart.
+# With equal shares, each learner gets 25 steps. Most of those go to learners that were plainly
+# hopeless after 5, and the good ones stop too soon.
 #
 # So we work in rounds. Each round has the same budget, and shares it among the survivors. Then we
-# drop the worse half. There are six rounds, and in each the survivors get twice as many steps as in
-# the last. This is called **successive halving**, and it is the heart of the popular method
-# Hyperband.
+# drop the worse half, so in each round the survivors get twice as many steps as in the last. The
+# winner gets the last round to itself. This is called **successive halving**, and it is the heart
+# of the popular method Hyperband.
 #
-# It can still drop a slow starter that would have won. And like any winner, its choice should be
-# confirmed on new seeds.
+# It favours quick starters, and so it can drop a low learning rate that would have won in the end.
+# Like any winner, its choice should be confirmed on new seeds.
 
 
 # %% tags=["solution", "nbval-check-output"]
-def search(count, train):
-    survivors = list(range(count))
-    rounds = int(np.ceil(np.log2(count)))
-    while len(survivors) > 1:
-        steps = 4000 // rounds // len(survivors)
-        losses = {i: train(i, steps) for i in survivors}
-        ranked = sorted(survivors, key=losses.get)
+def search(learners, batches, loss_of):
+    survivors, rounds = learners, 5  # of 16, 8, 4, 2 and 1
+    while True:
+        for learner in survivors:
+            for _ in range(400 // rounds // len(survivors)):
+                learner.step(*next(batches))
+        ranked = sorted(survivors, key=lambda learner: np.nan_to_num(loss_of(learner), nan=np.inf))
+        if len(ranked) == 1:
+            return ranked[0]
         survivors = ranked[: len(ranked) // 2]
-    return survivors[0]
 
 
 d2l.check(search, judge_search, strict=True)
@@ -189,7 +197,11 @@ judge_search(search, seed=5_150)
 
 # %% tags=["mistakes"]
 MISTAKES = {
-    "decides after the first round": ("ranked[: len(ranked) // 2]", "ranked[:1]"),
-    "spends the whole budget in every round": ("4000 // rounds //", "4000 //"),
+    "shares the steps equally": (
+        "// rounds // len(survivors)",
+        "// 16 * (len(survivors) == 16)",
+    ),
+    "spends the whole budget in every round": ("400 // rounds //", "400 //"),
     "keeps the worse half": ("ranked[: len(ranked) // 2]", "ranked[len(ranked) // 2 :]"),
+    "never looks at the loss": ("loss_of(learner)", "0"),
 }

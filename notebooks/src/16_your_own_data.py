@@ -27,6 +27,7 @@
 # %% tags=["pytorch", "setup"]
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from d2l_local import torch as d2l
 
@@ -38,6 +39,7 @@ from torch import nn
 # %% tags=["mxnet", "setup"]
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from d2l_local import mxnet as d2l  # before MXNet: it lets MXNet load beside NumPy 1.26
 
@@ -49,6 +51,7 @@ from mxnet.gluon import nn
 # %% tags=["tensorflow", "setup"]
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from d2l_local import tensorflow as d2l  # before TensorFlow: it quietens the start-up
 
@@ -56,6 +59,8 @@ import keras
 import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
+
+tf.get_logger().setLevel("ERROR")  # or it warns that the lab traces many learners
 
 # %% [markdown]
 # ## 1. Your data and your model
@@ -82,17 +87,18 @@ OPTIMIZER = "Adam"  # or "SGD"
 REPORT_FOLDER = "report"  # where the report on your data goes; None for no report
 PILOT = 1200  # steps in a trial run; larger: 5000
 SEEDS = 8  # in the final race, and at least 6; larger: 20
+LONGER = 20  # how many times as long section 6's runs are
 BUDGET = 1.5  # seconds spent on timing the batch sizes
 SEED = 0
 if d2l.QUICK:  # only under `make test`, so you can ignore it
-    PILOT, SEEDS, BUDGET = 12, 2, 0.01
+    PILOT, SEEDS, LONGER, BUDGET = 12, 2, 2, 0.01
 
 d2l.set_style()
 
 # %% [markdown]
 # Here is the model, which you can replace with any of your own. It is given the shape of one
 # example. For each example, the model must return a vector whose length is the argument `outputs`:
-# one prediction, or a score for each class, with no softmax.
+# one prediction, or a logit for each class, with no softmax.
 
 
 # %% tags=["pytorch", "setup"]
@@ -125,7 +131,8 @@ def make_model(shape, outputs):
 # "categorical": ["digit"]}`. Read what it prints, since it says what it left out.
 
 
-# %% tags=["setup"]
+# %% tags=["setup", "folded"]
+# Read a table or a loader into arrays
 def from_table(path, **options):
     table = d2l.load_table(path, **options | {"standardize": False})
     print(table)
@@ -223,20 +230,21 @@ d2l.Table(rows)
 # always gives the same answer. The other is linear. The loss is half the squared error or, for
 # classes, the cross-entropy.
 
-# %% tags=["setup"]
+# %% tags=["setup", "folded"]
+# Define the mean loss, and fit the two baselines in NumPy
 from scipy.special import log_softmax, softmax
 
 
-def mean_loss(scores, y):
-    scores, y = d2l.to_numpy(scores).astype(float), d2l.to_numpy(y)
+def mean_loss(outputs, y):
+    outputs, y = d2l.to_numpy(outputs).astype(float), d2l.to_numpy(y)
     with np.errstate(all="ignore"):  # a run may have blown up
         if y.dtype.kind == "f":
-            return ((scores[:, 0] - y) ** 2).mean() / 2
-        return -log_softmax(scores, axis=1)[np.arange(len(y)), y].mean()
+            return ((outputs[:, 0] - y) ** 2).mean() / 2
+        return -log_softmax(outputs, axis=1)[np.arange(len(y)), y].mean()
 
 
 def fit_linear(task, features):
-    """A function from examples to scores, which uses a constant and at most this many features."""
+    """A function from examples to outputs, which uses a constant and at most this many features."""
 
     def inputs(X):
         X = X.reshape(len(X), -1)
@@ -265,128 +273,140 @@ d2l.Table(
 )
 
 # %% [markdown]
-# Now for the network. We will train it many times, so we wrap it as a `learner`, which can
-# `restart` with new weights and a new optimizer. The next cell is folded, since it holds only the
-# kind of step that you have seen in every chapter.
+# Now for the network. We will train it many times, so we keep it with its optimizer in a `Learner`,
+# which can start again from new weights.
 
 
-# %% tags=["pytorch", "setup", "folded"]
-# Wrap the model: restart it, take a gradient, take a step, or predict
-def new_learner(task):
-    def restart(seed, lr):
+# %% tags=["pytorch", "setup"]
+class Learner:
+    def __init__(self, task, optimizer):
+        self.task, self.kind = task, getattr(torch.optim, optimizer)
+
+    def restart(self, seed):
         d2l.set_seed(seed)
-        me.model = make_model(task.training[0].shape[1:], task.classes or 1)
-        me.optimizer = getattr(torch.optim, OPTIMIZER)(me.model.parameters(), lr, fused=True)
+        self.model = make_model(self.task.training[0].shape[1:], self.task.classes or 1)
+        self.optimizer = self.kind(self.model.parameters(), fused=True)
 
-    def backward(X, y):
-        scores = me.model(X)
-        me.optimizer.zero_grad()
-        if task.classes:
-            nn.functional.cross_entropy(scores, y).backward()
+    def set_lr(self, lr):
+        self.optimizer.param_groups[0]["lr"] = lr
+
+    def gradients(self, X, y):
+        self.optimizer.zero_grad()
+        if self.task.classes:
+            nn.functional.cross_entropy(self.model(X), y).backward()
         else:
-            (nn.functional.mse_loss(scores[:, 0], y) / 2).backward()
+            (nn.functional.mse_loss(self.model(X)[:, 0], y) / 2).backward()
+        return (param.grad for param in self.model.parameters() if param.grad is not None)
 
-    def gradients(X, y):
-        backward(X, y)
-        return [param.grad for param in me.model.parameters() if param.grad is not None]
+    def step(self, X, y):
+        self.gradients(X, y)
+        self.optimizer.step()
 
-    def step(X, y):
-        backward(X, y)
-        me.optimizer.step()
-
-    def predict(X):
+    def predict(self, X):
         with torch.no_grad():
-            scores = me.model.eval()(X)
-        me.model.train()
-        return scores
-
-    me = SimpleNamespace(restart=restart, gradients=gradients, step=step, predict=predict)
-    return me
+            outputs = self.model.eval()(X)
+        self.model.train()
+        return outputs
 
 
-# %% tags=["mxnet", "setup", "folded"]
-# Wrap the model: restart it, take a gradient, take a step, or predict
-def new_learner(task):
-    losses = mx.gluon.loss
-    loss_of_each = losses.SoftmaxCrossEntropyLoss() if task.classes else losses.L2Loss()
-    loss_of_each.hybridize()
+# %% tags=["mxnet", "setup"]
+class Learner:
+    def __init__(self, task, optimizer):
+        self.task, self.kind, losses = task, optimizer, mx.gluon.loss
+        self.loss_of_each = losses.SoftmaxCrossEntropyLoss() if task.classes else losses.L2Loss()
+        self.loss_of_each.hybridize()
 
-    def restart(seed, lr):
+    def restart(self, seed):
         d2l.set_seed(seed)
-        me.model = make_model(task.training[0].shape[1:], task.classes or 1)
-        me.trainer = mx.gluon.Trainer(me.model.collect_params(), OPTIMIZER, {"learning_rate": lr})
+        self.model = make_model(self.task.training[0].shape[1:], self.task.classes or 1)
+        self.trainer = mx.gluon.Trainer(self.model.collect_params(), self.kind)
 
-    def backward(X, y):
+    def set_lr(self, lr):
+        self.trainer.set_learning_rate(lr)
+
+    def backward(self, X, y):
         with mx.autograd.record():
-            each = loss_of_each(me.model(X), y if task.classes else y.reshape(-1, 1))
+            each = self.loss_of_each(self.model(X), y if self.task.classes else y.reshape(-1, 1))
         each.backward()
 
-    def gradients(X, y):
-        backward(X, y)
-        params = me.model.collect_params().values()
+    def gradients(self, X, y):
+        self.backward(X, y)
+        params = self.model.collect_params().values()
         return [param.grad() / len(X) for param in params if param.grad_req != "null"]
 
-    def step(X, y):
-        backward(X, y)
-        me.trainer.step(len(X))
+    def step(self, X, y):
+        self.backward(X, y)
+        self.trainer.step(len(X))
 
-    me = SimpleNamespace(restart=restart, gradients=gradients, step=step)
-    me.predict = lambda X: me.model(X)
-    return me
+    def predict(self, X):
+        return self.model(X)
 
 
-# %% tags=["tensorflow", "setup", "folded"]
-# Wrap the model: restart it, take a gradient, take a step, or predict
-def new_learner(task):
-    shape, outputs = task.training[0].shape[1:], task.classes or 1
-    model, optimizer = make_model(shape, outputs), getattr(keras.optimizers, OPTIMIZER)()
-    optimizer.build(model.trainable_variables)
-    batch = [tf.TensorSpec((None, *a.shape[1:]), d2l.to_tensor(a[:1]).dtype) for a in task.training]
+# %% tags=["tensorflow", "setup"]
+class Learner:
+    def __init__(self, task, optimizer):
+        self.task, self.sizes = task, (task.training[0].shape[1:], task.classes or 1)
+        self.model, self.optimizer = make_model(*self.sizes), getattr(keras.optimizers, optimizer)()
+        self.optimizer.build(self.model.trainable_variables)
+        two = [d2l.to_tensor(array[:2]) for array in task.training]
+        batch = [tf.TensorSpec((None, *part.shape[1:]), part.dtype) for part in two]
+        self.step = tf.function(lambda *Xy: self.optimizer.apply(self.gradients(*Xy)), batch, False)
+        self.predict = tf.function(lambda X: self.model(X, training=False), batch[:1], False)
 
-    def restart(seed, lr):  # we keep the same variables, so that nothing is traced again
+    def restart(self, seed):  # we keep the same variables, so that nothing is traced again
         d2l.set_seed(seed)
-        weights = make_model(shape, outputs).get_weights()
-        step(*(array[:2] for array in task.training))  # a warm-up, since seeding clears caches
-        model.set_weights(weights)
-        optimizer.set_weights([np.zeros(v.shape, v.dtype) for v in optimizer.variables])
-        optimizer.learning_rate = lr
+        weights = make_model(*self.sizes).get_weights()
+        self.step(*(a[:2] for a in self.task.training))  # a warm-up, since seeding clears caches
+        self.model.set_weights(weights)
+        self.optimizer.set_weights([np.zeros(v.shape, v.dtype) for v in self.optimizer.variables])
 
-    @tf.function(input_signature=batch, autograph=False)
-    def gradients(X, y):
+    def set_lr(self, lr):
+        self.optimizer.learning_rate = lr
+
+    def gradients(self, X, y):
         with tf.GradientTape() as tape:
-            scores = model(X, training=True)
-            if task.classes:
-                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, scores))
+            outputs = self.model(X, training=True)
+            if self.task.classes:
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, outputs))
             else:
-                loss = tf.reduce_mean(tf.square(scores[:, 0] - y)) / 2
-        return [tf.convert_to_tensor(g) for g in tape.gradient(loss, model.trainable_variables)]
-
-    @tf.function(input_signature=batch, autograph=False)
-    def step(X, y):
-        optimizer.apply(gradients(X, y))
-
-    predict = tf.function(lambda X: model(X, training=False), batch[:1], autograph=False)
-    return SimpleNamespace(restart=restart, gradients=gradients, step=step, predict=predict)
+                loss = tf.reduce_mean(tf.square(outputs[:, 0] - y)) / 2
+        grads = tape.gradient(loss, self.model.trainable_variables)
+        return [tf.convert_to_tensor(grad) for grad in grads]
 
 
 # %% [markdown]
-# A `run` trains until it reaches a target loss on the validation set, or blows up, or runs out of
-# steps. Only fetching the batches and the steps themselves are on the clock.
+# A **plan** for a run has three numbers: a batch size, a peak learning rate, and the number of
+# steps over which that rate decays. It falls in a straight line to a tenth of its peak, and stays
+# there.
+#
+# The decay is needed for fairness. At a constant rate, a small batch's noise holds its loss up
+# ([chapter 04](04_momentum_and_schedules.ipynb)), and a large batch would win only because it has
+# less noise.
+#
+# A `run` follows a plan until it reaches a target loss on the validation set, or blows up, or runs
+# out of steps. Only fetching the batches and the steps themselves are on the clock.
 
 
 # %% tags=["setup"]
+class Plan(NamedTuple):
+    size: int
+    lr: float
+    decay: float
+
+
 def batches_of(arrays, size, seed=SEED):
     return d2l.Batches(*arrays, batch_size=min(size, len(arrays[1])), seed=seed, drop_last=True)
 
 
-def run(task, size, lr, seed, steps, target=-np.inf):
+def run(task, plan, seed, steps, target=-np.inf):
     learner, timer, history = task.learner, d2l.Timer(), d2l.History()
-    learner.restart(seed, lr)
-    batches, (X, y) = batches_of(task.training, size, seed), task.validation
+    learner.restart(seed)
+    batches, (X, y) = batches_of(task.training, plan.size, seed), task.validation
     endless, X = (batch for _ in range(steps) for batch in batches), d2l.to_tensor(X)
     done = 0
     while done < steps:
         stretch = min(1 + done // 25, steps - done)  # we look after every 4% more steps
+        learner.set_lr(plan.lr * max(0.1, 1 - 0.9 * done / plan.decay))
         with timer:
             for _ in range(stretch):
                 learner.step(*next(endless))
@@ -400,23 +420,22 @@ def run(task, size, lr, seed, steps, target=-np.inf):
 
 
 # %% [markdown]
-# "Faster" means nothing until we say how good the model must be. So we make a few trial runs, or
+# "Faster" means nothing until we say how good the model must be. So we make four trial runs, or
 # **pilots**, at a batch of 32, and see how low the loss goes. Our **target loss** is 97% of the way
-# from the constant's loss down to that, and from here on "the target" means this loss, and not the
-# column that we predict. We hold a little back, so that other seeds can get there too.
-#
-# If the network can beat the linear model, then the target must beat it as well. Otherwise we would
-# be timing a race to a model that nobody wants.
-#
-# **Predict:** will the network beat the linear baseline?
+# from the constant's loss down to that. From 0.46 down to 0.03, for example, it is 0.043. We hold a
+# little back, so that other seeds can get there too. If the network can beat the linear model, then
+# the target loss must beat it as well. Otherwise we would be timing a race to a model that nobody
+# wants.
 
 
 # %% tags=["setup"]
 def set_target(task):
     lrs = {"Adam": [0.001, 0.003, 0.01, 0.03], "SGD": [0.01, 0.03, 0.1, 0.3]}[OPTIMIZER]
-    task.pilots = {lr: run(task, 32, lr, SEED, PILOT) for lr in d2l.progress(lrs, "pilots")}
+    task.pilots = {}
+    for lr in d2l.progress(lrs, "pilots"):
+        task.pilots[lr] = run(task, Plan(32, lr, PILOT), SEED, PILOT)
 
-    def lowest_of(history):  # the middle one of its five lowest, so that one fluke does not count
+    def lowest_of(history):  # the third lowest, so that one fluke does not count
         return np.sort(np.nan_to_num([*history.loss, np.inf, np.inf], nan=np.inf))[2]
 
     task.first_lr = min(lrs, key=lambda lr: lowest_of(task.pilots[lr]))
@@ -431,9 +450,9 @@ def set_target(task):
 
 # %%
 assert OPTIMIZER in ("Adam", "SGD"), f'OPTIMIZER must be "Adam" or "SGD", and not {OPTIMIZER!r}'
-task.learner = new_learner(task)
+task.learner = Learner(task, OPTIMIZER)
 set_target(task)
-print(f"The pilots got down to {task.lowest:.3f}, and the target is {task.target:.3f}.")
+print(f"The pilots got down to {task.lowest:.3f}, and the target loss is {task.target:.3f}.")
 if task.lowest >= task.to_beat["linear"]:
     print("The linear model did better. Use it, or raise PILOT, or change the network.")
 
@@ -461,9 +480,9 @@ plt.show()
 # ### A fair opponent
 #
 # It is easy to beat a badly tuned rival, so a batch of 32 gets the same tuning that our own
-# candidates will get. For any batch size, `tune` looks for the learning rate that reaches the
-# target in the fewest steps. One run can be lucky, so it takes the mean of three. It starts from a
-# guess, and moves by factors of 2 for as long as that helps.
+# candidates will get. `tune` starts from a guess. It tries halving and doubling the learning rate
+# and the decay, and moves on for as long as that reaches the target loss in fewer steps. One run
+# can be lucky, so it takes the mean of three.
 
 
 # %% tags=["setup"]
@@ -471,29 +490,39 @@ def cost(task, history, x="steps"):
     return history.cost_to_reach(task.target, x) or np.inf  # a run that never arrives
 
 
-def tune(task, size, guess):
-    """The best learning rate for this batch size, and the mean steps that it needs."""
-    tried, best = {}, guess
-    while untried := [lr for lr in (best, best / 2, best * 2) if lr not in tried]:
-        for lr in untried:
-            to_beat = min([1.5 * PILOT, *tried.values()])  # the best mean so far, or our limit
-            total = 0
-            for i in range(3):
-                left = min(3 * to_beat - total, 2 * PILOT)  # give up once it cannot win
-                if left < 1:
-                    total = np.inf
-                    break
-                total += cost(task, run(task, size, lr, SEED + 1 + i, int(left), task.target))
-            tried[lr] = total / 3
+def mean_steps(task, plan, to_beat):
+    total = 0
+    for i in range(3):
+        left = min(3 * to_beat - total, 2 * PILOT)
+        if left < 1:  # it can no longer win
+            return np.inf
+        total += cost(task, run(task, plan, SEED + 1 + i, int(left), task.target))
+    return total / 3
+
+
+def tune(task, best):
+    """The best plan that we can find with this one's batch size, and the steps that it needs."""
+    tried = {}
+    while True:
+        near = [best._replace(lr=best.lr * factor) for factor in (1, 0.5, 2)]
+        near += [best._replace(decay=best.decay * factor) for factor in (0.5, 2)]
+        untried = [plan for plan in near if plan not in tried and 4 <= plan.decay <= 4 * PILOT]
+        if not untried:
+            return best, tried[best]
+        for plan in untried:
+            tried[plan] = mean_steps(task, plan, to_beat=min([1.5 * PILOT, *tried.values()]))
         best = min(tried, key=tried.get)  # a tie goes to the one that was tried first
-    return SimpleNamespace(size=size, lr=best, steps=tried[best])
+
+
+def in_words(plan):
+    return f"a peak learning rate of {plan.lr:.2g}, decaying over {plan.decay:,.0f} steps"
 
 
 # %%
-usual = tune(task, 32, task.first_lr)
-print(f"A batch of 32 needs {usual.steps:,.0f} steps, at a learning rate of {usual.lr:.2g}.")
-if usual.steps == np.inf:
-    print("It did not reach the target on all three seeds, so there can be no fair race.")
+usual, usual_steps = tune(task, Plan(32, task.first_lr, PILOT))
+print(f"A batch of 32 needs {usual_steps:,.0f} steps, with {in_words(usual)}.")
+if usual_steps == np.inf:
+    print("It did not reach the target loss on all three seeds, so there can be no fair race.")
 
 # %% [markdown]
 # ## 3. The laws narrow the search
@@ -518,7 +547,8 @@ if usual.steps == np.inf:
 # fastest batch is 200.
 
 
-# %% tags=["setup"]
+# %% tags=["setup", "folded"]
+# Measure the noise scale and the time of a step, as in chapters 07 and 06
 def noise_scale(task):
     def gradient(batch):
         grads = task.learner.gradients(*batch)
@@ -531,27 +561,32 @@ def noise_scale(task):
     return variance / np.sum(true**2)
 
 
-def apply_laws(task, usual):
-    scales, n = [], len(task.training[1])
-    for share in (0.25, 0.5, 1):
-        run(task, 32, usual.lr, SEED, 1 + int(share * min(usual.steps, PILOT)))
-        scales.append(noise_scale(task))
-
+def time_steps(task):
     def build_step(size):
-        (X, y), rows = task.training, np.arange(size) % n
-        return lambda: task.learner.step(d2l.to_tensor(X[rows]), d2l.to_tensor(y[rows]))
+        X, y = (array[np.arange(size) % len(array)] for array in task.training)
+        return lambda: task.learner.step(d2l.to_tensor(X), d2l.to_tensor(y))
 
-    task.learner.restart(SEED, lr=0.0)  # the same work, but the weights stay sane
-    speed = d2l.sweep(build_step, [8, 32, 128, 512, 2048], budget=BUDGET, baseline=32)
+    task.learner.restart(SEED)
+    task.learner.set_lr(0.0)  # the same work, but the weights stay sane
+    return d2l.sweep(build_step, [8, 32, 128, 512, 2048], budget=BUDGET, baseline=32)
+
+
+# %% tags=["setup"]
+def apply_laws(task, speed, usual, steps):
+    scales = []
+    for share in (0.25, 0.5, 1):
+        run(task, usual, SEED, 1 + int(share * min(steps, PILOT)))
+        scales.append(noise_scale(task))
     seconds = np.array([speed.step_seconds(size) for size in speed.sizes])
     t1, t0 = np.polyfit(speed.sizes, seconds, 1, w=1 / seconds)
     free = np.clip(t0 / t1, 1, 1e5) if t1 > 0 else 1e5
     b_crit = np.median(scales)
-    return SimpleNamespace(speed=speed, free=free, b_crit=b_crit, ideal=np.sqrt(b_crit * free))
+    return SimpleNamespace(free=free, b_crit=b_crit, ideal=np.sqrt(b_crit * free))
 
 
 # %%
-laws = apply_laws(task, usual)
+speed = time_steps(task)
+laws = apply_laws(task, speed, usual, usual_steps)
 print(f"Examples are nearly free up to a batch of about {laws.free:,.0f}.")
 print(f"The noise scale is about {laws.b_crit:,.0f}.")
 print(f"So the laws put the fastest batch size near {laws.ideal:,.0f}.")
@@ -564,65 +599,78 @@ print(f"So the laws put the fastest batch size near {laws.ideal:,.0f}.")
 # factor of four into a factor of two.
 #
 # So we try three candidates: the laws' answer, half of it, and twice it. We round them to multiples
-# of 8, and keep them within the size of the data. We leave out any that are too near 32 to differ
-# from it. Each gets its own tuned learning rate, and we multiply its steps by the time of a step,
-# which we have just measured.
+# of 8, keep them within the size of the data, and leave out any that are close to 32. Each is
+# tuned, and we multiply its steps by the time of a step, which we have just measured.
 #
-# **Predict:** will the laws' own answer be the best of the three?
+# **Predict:** will the largest candidate need more steps than the noise scale says, or fewer?
 
 
 # %% tags=["setup"]
-def shortlist(task, usual, laws):
+def shortlist(task, laws, usual, usual_steps):
+    """The steps that each tuned plan needs, the usual one's included."""
     sizes = {8 * round(factor * laws.ideal / 8) for factor in (0.5, 1, 2)}
     sizes = {int(np.clip(size, 8, len(task.training[1]))) for size in sizes}
     sizes = sorted(size for size in sizes if not 24 <= size <= 40)
-    tuned = [usual]
-    for size in d2l.progress(sizes if usual.steps < np.inf else [], "tuning"):
-        tuned.append(tune(task, size, guess=tuned[-1].lr))
-
-    known = laws.speed.sizes
-    each = [laws.speed.step_seconds(size) / size for size in known]
-    for choice in tuned:  # we read its time per example off the measured curve
-        log_time = np.interp(np.log(choice.size), np.log(known), np.log(each))
-        choice.seconds = choice.steps * choice.size * np.exp(log_time)
+    tuned, plan = {usual: usual_steps}, usual
+    for size in d2l.progress(sizes if usual_steps < np.inf else [], "tuning"):
+        plan, steps = tune(task, plan._replace(size=size))
+        tuned[plan] = steps
     return tuned
 
 
+def expected_seconds(speed, size, steps):
+    each = [speed.step_seconds(known) / known for known in speed.sizes]  # for one example
+    return steps * size * np.exp(np.interp(np.log(size), np.log(speed.sizes), np.log(each)))
+
+
 # %%
-tuned = shortlist(task, usual, laws)
-best = min(tuned, key=lambda choice: choice.seconds)
+tuned = shortlist(task, laws, usual, usual_steps)
+expected = {plan: expected_seconds(speed, plan.size, steps) for plan, steps in tuned.items()}
+best = min(expected, key=expected.get)
+print(f"The most promising is a batch of {best.size}.")
+rows = []
+for plan, steps in tuned.items():
+    by_law = usual_steps * (1 + laws.b_crit / plan.size) / (1 + laws.b_crit / 32)
+    row = {"batch size": plan.size, "peak rate": plan.lr, "decay": plan.decay, "steps": steps}
+    rows.append(row | {"steps by the law": by_law, "expected seconds": expected[plan]})
+whole = dict.fromkeys(["decay", "steps", "steps by the law"], ",.0f")
+d2l.Table(rows, whole | {"peak rate": ".2g", "expected seconds": ".3f"})
 
 # %% tags=["folded"]
-# List the candidates
-rows = []
-for choice in tuned:
-    rows.append({"batch size": choice.size, "learning rate": f"{choice.lr:.2g}"})
-    rows[-1] |= {"steps": "did not arrive", "expected time": ""}
-    if choice.steps < np.inf:
-        rows[-1] |= {"steps": f"{choice.steps:,.0f}"}
-        rows[-1] |= {"expected time": d2l.format_seconds(choice.seconds)}
-print(f"The most promising is a batch of {best.size}, at a learning rate of {best.lr:.2g}.")
-d2l.Table(rows)
+# Plot the time to the target loss against the batch size
+# alt: The time to reach the target loss against the batch size, relative to a batch of 32. The
+# alt: laws' curve is a wide valley. On the airfoil data, the tuned candidates lie below its bottom.
+sizes = np.geomspace(8, 4096)
+by_laws = (1 + laws.b_crit / np.r_[32, sizes]) * (1 + np.r_[32, sizes] / laws.free)
+fig, ax = plt.subplots()
+ax.semilogx(sizes, by_laws[1:] / by_laws[0], label="the laws")
+shares = [seconds / expected[usual] for seconds in expected.values()]
+ax.plot([plan.size for plan in expected], shares, "o", label="short runs")
+ax.set(
+    xlabel="batch size", ylabel="time to the target loss,\nrelative to a batch of 32", ylim=(0, 2)
+)
+d2l.plain_ticks(ax.xaxis)
+d2l.legend_beside(ax)
+plt.show()
 
 # %% [markdown]
-# The total time has a wide, flat minimum, so the candidates are often nearly tied, and then it
-# hardly matters which one wins.
-#
-# A larger batch can save steps in two ways. It may allow a higher learning rate, so that each step
-# goes further. But it can also win at the *same* learning rate, because less noise lets the loss
-# settle lower, as chapter 04 showed. Compare the rows to see which is at work here.
+# Compare the two columns of steps. On the airfoil data, large batches save more steps than the law
+# says, so the noise scale was too low a guess at the critical batch size. The steps are also means
+# of only three seeds, and a row can easily be off by a fifth. So the laws may only narrow the
+# search, and close candidates are really tied. (An `inf` means that a plan never reached the target
+# loss.)
 #
 # ## 5. New seeds confirm
 #
-# The winner of a search has usually been a little lucky, since luck is one way to win. So we don't
-# trust it yet. We race it against the batch of 32, on seeds that played no part in choosing either.
-# The two take turns to go first, and this time we read the real clock.
+# The winner of a search has usually had lucky seeds. So we don't trust it yet. We race it against
+# the batch of 32, on seeds that played no part in choosing either. The two take turns to go first,
+# and this time we read the real clock.
 #
 # The advice is **confirmed** only if it passes all three of these tests:
 #
-# 1. It reaches the target on every seed.
-# 2. It wins too many of the races for chance to explain. This is chapter 06's sign test, except
-#    that we look in only one direction. With eight seeds it needs seven wins.
+# 1. It reaches the target loss on every seed.
+# 2. It wins too many of the races for chance to explain. This is chapter 06's sign test. With eight
+#    seeds it needs seven wins, which a coin would manage only 9 times in 256.
 # 3. It is at least 1.2 times as fast, by the medians. A smaller gain is not worth a change.
 #
 # Otherwise the advice is withdrawn. If the batch of 32 never arrives, we count only the time that
@@ -632,42 +680,37 @@ d2l.Table(rows)
 from scipy.stats import binomtest
 
 
-def race(task, contestants, seeds):
-    """For each contestant, a History for each seed. Each also has its final test loss."""
-    runs, (X, y) = {choice.size: [] for choice in contestants}, task.test
+def race(task, plans, seeds):
+    """For each plan, a History for each seed. Each also has its final test loss."""
+    runs, (X, y) = {plan: [] for plan in plans}, task.test
     for seed in d2l.progress(seeds, "racing"):
-        for choice in contestants if seed % 2 else contestants[::-1]:
-            history = run(task, choice.size, choice.lr, seed, 2 * PILOT, task.target)
+        for plan in list(runs) if seed % 2 else reversed(runs):
+            history = run(task, plan, seed, 2 * PILOT, task.target)
             history.test_loss = mean_loss(task.learner.predict(d2l.to_tensor(X)), y)
-            runs[choice.size].append(history)
+            runs[plan].append(history)
     return runs
 
 
-def verdict_on(task, best, runs):
+def verdict_on(task, best, usual, runs):
     """Whether the advice is confirmed, and a sentence that says so."""
-    if best.size == 32:
+    if best == usual:
         return False, "Keep a batch of 32: the search found nothing better."
-    ours = np.array([cost(task, history, "seconds") for history in runs[best.size]])
-    theirs = np.array([history.seconds[-1] for history in runs[32]])
+    ours = np.array([cost(task, history, "seconds") for history in runs[best]])
+    theirs = np.array([history.seconds[-1] for history in runs[usual]])
     wins, gain = int(np.sum(ours < theirs)), np.median(theirs) / np.median(ours)
     result = f"won {wins} of {len(ours)} races, and was {gain:.1f} times as fast"
+    keep = f"Keep a batch of 32: a batch of {best.size}"
     if misses := np.isinf(ours).sum():
-        return (
-            False,
-            f"Keep a batch of 32: a batch of {best.size} missed the target {misses} time(s).",
-        )
+        return False, f"{keep} missed the target {misses} time(s)."
     if binomtest(wins, len(ours), alternative="greater").pvalue > 0.05 or gain < 1.2:
-        return False, f"Keep a batch of 32: a batch of {best.size} only {result}."
-    return True, f"Use a batch of {best.size}, at a learning rate of {best.lr:.2g}. It {result}."
+        return False, f"{keep} only {result}."
+    return True, f"Use a batch of {best.size}, with {in_words(best)}. It {result}."
 
 
 # %%
-contestants = [usual] if best is usual else [usual, best]
-runs = race(task, contestants, range(SEED + 10, SEED + 10 + SEEDS))
-confirmed, verdict = verdict_on(task, best, runs)
+runs = race(task, [usual, best], range(SEED + 10, SEED + 10 + SEEDS))
+confirmed, verdict = verdict_on(task, best, usual, runs)
 print(verdict)
-if best is not usual:
-    print(f"The search had expected {usual.seconds / best.seconds:.1f} times.")
 
 # %% tags=["folded"]
 # Plot the race, and sum it up
@@ -675,19 +718,19 @@ if best is not usual:
 # alt: against the training time, with a line for each run in the race. On the airfoil data, the
 # alt: larger batch's runs cross the target well before those of the batch of 32.
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6))
-laws.speed.plot(left)
+speed.plot(left)
 left.set_title("Throughput, with 95% intervals")
 rows = []
-for choice, colour in zip(contestants, ("C1", "C0"), strict=False):
-    for i, history in enumerate(runs[choice.size]):
-        style = {"color": colour, "linewidth": 1, "label": None if i else f"batch {choice.size}"}
+for plan, colour in zip(runs, ("C1", "C0"), strict=False):
+    for i, history in enumerate(runs[plan]):
+        style = {"color": colour, "linewidth": 1, "label": None if i else f"batch {plan.size}"}
         so_far = np.fmin.accumulate(history.loss)
         right.semilogy(history.seconds, so_far, marker="o", markevery=[-1], **style)
-    seconds = [cost(task, history, "seconds") for history in runs[choice.size]]
-    row = {"model": f"batch {choice.size}", "learning rate": choice.lr}
+    seconds = [cost(task, history, "seconds") for history in runs[plan]]
+    row = {"model": f"batch {plan.size}", "learning rate": plan.lr, "decay": plan.decay}
     row |= {"seeds that got there": int(np.isfinite(seconds).sum()), "seconds": np.median(seconds)}
     row |= {"fastest": min(seconds), "slowest": max(seconds)}
-    rows.append(row | {"test loss": np.median([h.test_loss for h in runs[choice.size]])})
+    rows.append(row | {"test loss": np.median([h.test_loss for h in runs[plan]])})
 right.axhline(task.target, color="0.3", linestyle="--", label="target")
 right.set(title=f"The race, on {SEEDS} seeds", xlabel="training time (s)")
 right.set(
@@ -699,7 +742,7 @@ plt.show()
 for name, predict in task.baselines.items():
     rows.append({"model": name, "test loss": mean_loss(predict(task.test[0]), task.test[1])})
 formats = dict.fromkeys(["seconds", "fastest", "slowest", "test loss"], ".3f")
-summary = d2l.Table(rows, formats | {"learning rate": ".2g"})
+summary = d2l.Table(rows, formats | {"learning rate": ".2g", "decay": ",.0f"})
 summary
 
 # %% [markdown]
@@ -707,22 +750,44 @@ summary
 # rises almost in proportion to the batch size. On the right, each line is one run of the race, and
 # a dot marks its end. Look at how far apart the two groups of dots are.
 #
-# The gain is usually smaller than the search expected. That is partly the winner's luck, and partly
-# the cost of shuffling, which our timing of one step left out.
-#
 # The seconds and the test losses are medians over the seeds. The two networks' test losses should
-# be alike, since both stopped at the same target. Train for longer, with a falling learning rate,
-# to get your final model.
+# be alike, since both stopped at the same validation loss.
 #
-# Count the tuning as well. For one short run, this notebook took far longer than its advice can
-# save. It pays if you will train many times, or for hours.
+# ## 6. Was it worth it?
 #
-# ## 6. How often is it right?
+# On the airfoil data we have saved a fraction of a second, and the search took far longer than
+# that. Tuning on short runs pays only if its advice holds for the long run that you really want. So
+# we give each batch size 20 times the steps that it needed, at the same peak rate, with a decay
+# that lasts the whole run.
 #
-# Advice that works on one table proves little. So we gave the tool ten other public tables, from
-# the UCI Machine Learning Repository [2], with no change to its settings. After each verdict, we
-# audited the most promising candidate with a second race, on twenty further seeds. This is a
-# **recorded run**, which we made beforehand in PyTorch.
+# **Predict:** will the larger batch still get as low as the batch of 32, and still be faster?
+
+# %%
+rows = []
+for plan in runs:
+    steps = LONGER * int(min(tuned[plan], PILOT))
+    stretched = plan._replace(decay=steps)
+    long = [
+        run(task, stretched, SEED + 100 + i, steps) for i in d2l.progress(range(3), "long runs")
+    ]
+    row = {"batch size": plan.size, "steps": f"{steps:,}"}
+    row["seconds"] = f"{np.median([history.seconds[-1] for history in long]):.1f}"
+    lowest = sorted(np.nanmin(history.loss) for history in long)
+    rows.append(row | {"best validation loss, on 3 seeds": ", ".join(f"{x:.3f}" for x in lowest)})
+d2l.Table(rows)
+
+# %% [markdown]
+# On the airfoil data, both runs get far below our target loss, and the larger batch is still
+# several times as fast. So what the advice saves grows with the run. But check the last column. The
+# batch of 32 makes several times as many updates, so if it ends lower, spend some of the time that
+# you saved on more steps.
+#
+# ### On other data
+#
+# Advice that works on one table proves little. So we gave the tool ten other public tables [2], and
+# also Fashion-MNIST with a small convolutional network, with no change to its settings. We audited
+# each verdict on ten further seeds. The control is a rule of thumb that measures nothing: *always
+# use 256*, tuned in the same way. This is a **recorded run**, made beforehand in PyTorch.
 
 # %% tags=["pytorch", "record"]
 import subprocess
@@ -743,53 +808,67 @@ tables = {
     "Grid stability": ("Data_for_UCI_named.csv", {"drop": ["stab"]}),
     "Protein structure": ("CASP.csv", {"target": "RMSD"}),
 }
+datas = {name: from_table(next(Path().rglob(file)), **how) for name, (file, how) in tables.items()}
+(images, labels), _ = d2l.load_fashion_mnist()
+datas["Fashion-MNIST, convolutions"] = from_loader([(images.reshape(-1, 1, 28, 28), labels)])
+make_mlp = make_model
+
+
+def make_model(shape, outputs):
+    if len(shape) == 1:
+        return make_mlp(shape, outputs)
+    layers = [nn.Conv2d(1, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, outputs))
+
+
 rows = []
-for name, (file, options) in tables.items():
-    data = from_table(next(Path().rglob(file)), **options)
+for name, data in datas.items():
     task = split(data)
     add_baselines(task)
-    task.learner = new_learner(task)
+    task.learner = Learner(task, OPTIMIZER)
     set_target(task)
-    usual = tune(task, 32, task.first_lr)
-    best = min(shortlist(task, usual, apply_laws(task, usual)), key=lambda choice: choice.seconds)
-    row = {"table": name, "rows": len(data.y), "beats linear": task.lowest < task.to_beat["linear"]}
-    row |= {"batch": best.size, "confirmed": False, "audit": np.nan, "audit wins": np.nan}
-    if best is not usual:
-        row["confirmed"], _ = verdict_on(task, best, race(task, [usual, best], range(10, 18)))
-        audit = race(task, [usual, best], range(100, 120))
-        theirs = np.array([history.seconds[-1] for history in audit[32]])
-        ours = np.array([cost(task, history, "seconds") for history in audit[best.size]])
-        row |= {"audit": np.median(theirs) / np.median(ours), "audit wins": np.sum(ours < theirs)}
+    usual, usual_steps = tune(task, Plan(32, task.first_lr, PILOT))
+    speed = time_steps(task)
+    laws = apply_laws(task, speed, usual, usual_steps)
+    tuned = shortlist(task, laws, usual, usual_steps)
+    best = min(tuned, key=lambda plan: expected_seconds(speed, plan.size, tuned[plan]))
+    confirmed, _ = verdict_on(task, best, usual, race(task, [usual, best], range(10, 18)))
+    advice = best if confirmed else usual
+    control, _ = tune(task, usual._replace(size=min(256, len(task.training[1]))))
+    audit = race(task, [usual, advice, control], range(100, 110))
+    seconds = {plan: [cost(task, history, "seconds") for history in audit[plan]] for plan in audit}
+    row = {"data": name, "rows": len(data.y), "free": laws.free, "advice": advice.size}
+    for who, plan in (("usual", usual), ("advice", advice), ("control", control)):
+        row[f"{who} seconds"] = np.median(seconds[plan])
+        row[f"{who} misses"] = np.isinf(seconds[plan]).sum()
     rows.append(row)
     print(row, flush=True)
-record("16_tables", rows)
+record("16_advice", rows)
 
 # %% tags=["folded"]
-# Show how the advice fared
-recorded = d2l.load_recorded("16_tables", framework="pytorch")
-rows = []
-for row in recorded.to_dict("records"):
-    shown = {"table": row["table"], "rows": f"{row['rows']:,}", "candidate": "none"}
-    shown["verdict"] = "confirmed" if row["confirmed"] else "keep 32"
-    if row["batch"] != 32:
-        shown |= {"candidate": f"{row['batch']}", "audit: times as fast": f"{row['audit']:.1f}"}
-        shown["audit: wins of 20"] = f"{row['audit wins']:.0f}"
-    rows.append(shown)
-gains = recorded["audit"][recorded["confirmed"]]
+# Show how the advice fared, beside the rule of thumb
+recorded, rows = d2l.load_recorded("16_advice", framework="pytorch"), []
 print("Recorded on:", recorded.iloc[0, -1])
-print(f"The advice was confirmed on {len(gains)} tables, and then lost on {(gains < 1).sum()}.")
-print(f"It won at least 15 of the 20 audit races on {(recorded['audit wins'] >= 15).sum()}.")
-print(f"In the audits it was from {gains.min():.1f} to {gains.max():.1f} times as fast.")
+print("Each speed is a multiple of a tuned batch of 32's, by the median time to the target loss.")
+for row in recorded.to_dict("records"):
+    shown = {"data": row["data"], "rows": f"{row['rows']:,}", "advice": row["advice"]}
+    for who, heading in (("advice", "its speed"), ("control", "speed of 256")):
+        speed_up, misses = row["usual seconds"] / row[f"{who} seconds"], row[f"{who} misses"]
+        shown[heading] = f"{speed_up:.1f}" + (f", missed {misses} of 10" if misses else "")
+        if row["usual seconds"] == np.inf:
+            shown[heading] = "no race"
+    rows.append(shown)
 d2l.Table(rows)
 
 # %% [markdown]
-# The gain depends on the table, which is why we measure it. On two of the small tables, the tool
-# found nothing to recommend. On the others its advice never lost the audit, and it usually won by a
-# wide margin.
+# The tool advised a change on seven data sets, and each change was faster in the audit too. But on
+# all seven, **the rule of thumb did about as well**. For a small dense network on a CPU, hundreds
+# of examples are nearly free, and the minimum is wide. So if you have no time to tune the batch
+# size, start from 256 and not from 32.
 #
-# But look at the power plant. There the advice was confirmed, and then won only 12 of 20 races,
-# which chance could easily do. No test on eight seeds is certain. So a confirmed verdict means
-# *very probably* faster, and if the printed gain is small, raise `SEEDS`.
+# What the tool adds is that you *know*. With convolutions, a larger batch gains almost nothing. On
+# the wine, 256 is fast but sometimes never arrives, and the tool kept 32. "No race" marks two
+# small, noisy tables, on which most seeds never reached the target loss even with a batch of 32.
 #
 # ## 7. For your report
 #
@@ -816,9 +895,9 @@ if REPORT_FOLDER and (PATH is not None or LOADER is not None):
 
     figure.savefig(png := folder / "batch_size.png", dpi=200)
     about = {"data": data.name, "verdict": verdict, "optimizer": OPTIMIZER}
-    about |= {"target loss": task.target, "seeds": SEEDS, **laws.speed.machine}
+    about |= {"target loss": task.target, "seeds": SEEDS, **speed.machine}
     d2l.Table(row | about for row in summary.rows).save(folder / "race.csv")
-    laws.speed.save(folder / "throughput.csv")
+    speed.save(folder / "throughput.csv")
     page = folder / "report.html"
     picture = "data:image/png;base64," + base64.b64encode(png.read_bytes()).decode()
     page.write_text(
@@ -852,13 +931,14 @@ else:
 #   test set.
 # - Beat a constant and a linear model before you tune anything. Then fix a target, and count the
 #   time to reach it.
-# - Let the laws narrow the search, and let short runs decide. Tune the learning rate for every
-#   batch size, your rival's included.
+# - Let the laws narrow the search, and let short runs decide. Tune the learning rate and its decay
+#   for every batch size, your rival's included.
 # - The winner of a search is partly lucky. Race it on new seeds, and be ready to withdraw it.
 #
-# **Recipe: a split that does not leak, and a held-out loss.** Paste the first cell. The second
-# shows it at work, with a [`loss_fn`](../../docs/recipes.md#your-loss) for least squares, and holds
-# a network against its baseline.
+# **Recipe: a split that does not leak, and a held-out loss.** Copy the whole of the next code cell
+# into your project. The cell after it shows it at work, with a
+# [`loss_fn`](../../docs/recipes.md#your-loss) for least squares, and compares a network with its
+# baseline.
 
 # %% tags=["pytorch", "recipe"]
 from contextlib import contextmanager

@@ -41,7 +41,7 @@ def run_all(track, tmp_path, monkeypatch):
                 if "recipe" in cell.metadata.get("tags", []):
                     return SimpleNamespace(**names, displayed=shown)
                 exec(cell.source, names)
-                names |= {"PILOT": 80, "SEEDS": 6, "BUDGET": 0.1, **settings}
+                names |= {"PILOT": 80, "SEEDS": 6, "LONGER": 2, "BUDGET": 0.1, **settings}
 
     return run
 
@@ -119,7 +119,7 @@ def test_two_runs_on_a_tiny_table_keep_their_reports_and_race_no_twin(run_all, t
 @pytest.mark.parametrize(
     "seconds, said",
     [
-        ([1] * 8, "Use a batch of 200, at a learning rate of 0.1. It won 8 of 8"),
+        ([1] * 8, "Use a batch of 200, with a peak learning rate of 0.1, decaying over 50"),
         ([1] * 7 + [3], "Use a batch of 200"),
         ([1] * 6 + [3] * 2, "Keep a batch of 32: a batch of 200 only won 6 of 8"),
         ([1.9] * 8, "Keep a batch of 32: a batch of 200 only won 8 of 8 races, and was 1.1"),
@@ -128,9 +128,9 @@ def test_two_runs_on_a_tiny_table_keep_their_reports_and_race_no_twin(run_all, t
 )
 def test_advice_that_fails_its_race_is_withdrawn(tool, seconds, said):
     ours = [History(loss=[0 if t else 1], seconds=[t or 1]) for t in seconds]
-    runs = {200: ours, 32: [History(loss=[0], seconds=[2])] * 8}
-    task, best = SimpleNamespace(target=0.5), SimpleNamespace(size=200, lr=0.1)
-    confirmed, verdict = tool["verdict_on"](task, best, runs)
+    best, usual = tool["Plan"](200, 0.1, 50), tool["Plan"](32, 0.1, 400)
+    runs = {best: ours, usual: [History(loss=[0], seconds=[2])] * 8}
+    confirmed, verdict = tool["verdict_on"](SimpleNamespace(target=0.5), best, usual, runs)
     assert verdict.startswith(said) and confirmed == said.startswith("Use")
 
 
