@@ -10,10 +10,10 @@ from mxnet.gluon import nn
 
 def attend(F: Any, q: Any, k: Any, v: Any, size: int) -> Any:
     """Causal attention. q, k and v are (batch, heads, length, size), and so is the result."""
-    matches = F.npx.batch_dot(q * size**-0.5, k, transpose_b=True)
+    scores = F.npx.batch_dot(q * size**-0.5, k, transpose_b=True)
     places = F.npx.arange_like(q, axis=2)
     ahead = F.npx.relu(places.reshape(1, -1) - places.reshape(-1, 1))  # positive in the future
-    weights = F.npx.softmax(matches - 1e9 * ahead, axis=-1)
+    weights = F.npx.softmax(scores - 1e9 * ahead, axis=-1)
     return F.npx.batch_dot(weights, v)
 
 

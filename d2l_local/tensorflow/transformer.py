@@ -10,10 +10,10 @@ import tensorflow as tf
 
 def attend(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
     """Causal attention. Each argument is (batch, heads, length, size), and so is the result."""
-    matches = tf.matmul(q * q.shape[-1] ** -0.5, k, transpose_b=True)
+    scores = tf.matmul(q * q.shape[-1] ** -0.5, k, transpose_b=True)
     places = tf.range(tf.shape(q)[2])
     mask = tf.where(places[None, :] > places[:, None], float("-inf"), 0.0)
-    weights = tf.nn.softmax(matches + tf.cast(mask, q.dtype))
+    weights = tf.nn.softmax(scores + tf.cast(mask, q.dtype))
     return weights @ v
 
 

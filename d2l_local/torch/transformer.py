@@ -11,10 +11,10 @@ from torch import Tensor, nn
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention. Each argument is (batch, heads, length, size), and so is the result."""
     length, size = q.shape[-2:]
-    matches = (q * size**-0.5) @ k.transpose(-1, -2)
+    scores = (q * size**-0.5) @ k.transpose(-1, -2)
     # triu(1) keeps what is above the diagonal, and puts zeros elsewhere.
     mask = torch.full((length, length), -torch.inf, device=q.device).triu(1)
-    weights = torch.softmax(matches + mask.to(q.dtype), dim=-1)
+    weights = torch.softmax(scores + mask.to(q.dtype), dim=-1)
     return weights @ v
 
 

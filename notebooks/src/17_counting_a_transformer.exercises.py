@@ -55,11 +55,11 @@ MISTAKES = {
 
 # %% [markdown]
 # **2. Tamer samples.** Sampling sometimes draws a very unlikely token, and the text never recovers.
-# Two remedies are common. A **temperature** divides all the scores before the softmax, so a
+# Two remedies are common. A **temperature** divides all the logits before the softmax, so a
 # temperature below 1 favours the likely tokens. **Top-k** sampling gives a probability of 0 to all
-# but the `k` highest scores. Given a NumPy vector of scores, which may be large, return the
-# probabilities with both remedies applied. To see their effect afterwards, give `sample` the
-# function `lambda text: top_k_probabilities(gpt_scores(text), 5, 0.7)`.
+# but the `k` highest logits. Given a NumPy vector of logits, which may be large, return the
+# probabilities with both remedies applied. To see their effect afterwards, try `sample("She", 200,
+# lambda z: top_k_probabilities(z, 5, 0.7))`.
 
 
 # %% tags=["judge"]
@@ -67,43 +67,43 @@ MISTAKES = {
 def judge_probabilities(answer, seed=None):
     rng = np.random.default_rng(seed)
     for k, temperature, offset in [(10, 1.0, 0), (3, 0.5, 0), (5, rng.uniform(0.5, 2), 5000)]:
-        scores = rng.normal(size=10) + offset
+        logits = rng.normal(size=10) + offset
         with np.errstate(all="ignore"):
-            got = answer(scores.copy(), k, temperature)
-        assert np.shape(got) == (10,), "it should return one probability for each score"
-        assert np.isfinite(got).all(), f"it overflows for scores near {offset}"
+            got = answer(logits.copy(), k, temperature)
+        assert np.shape(got) == (10,), "it should return one probability for each logit"
+        assert np.isfinite(got).all(), f"it overflows for logits near {offset}"
         d2l.expect("the sum of the probabilities", np.sum(got), 1)
         kept = np.flatnonzero(got)
         assert len(kept) == k, f"with k = {k}, it keeps {len(kept)} tokens"
-        assert scores[kept].min() > np.delete(scores, kept).max(initial=-np.inf), (
-            "it drops a high score"
+        assert logits[kept].min() > np.delete(logits, kept).max(initial=-np.inf), (
+            "it drops a high logit"
         )
         gaps = np.diff(np.log(np.asarray(got)[kept]))
         what = f"at a temperature of {temperature:g}, the log of a ratio of two probabilities"
-        d2l.expect(what, gaps, np.diff(scores[kept]) / temperature, atol=1e-6)
+        d2l.expect(what, gaps, np.diff(logits[kept]) / temperature, atol=1e-6)
 
 
 # %% tags=["exercise"]
-def top_k_probabilities(scores, k, temperature):
+def top_k_probabilities(logits, k, temperature):
     raise NotImplementedError
 
 
 d2l.check(top_k_probabilities, judge_probabilities)
 
 # %% [markdown] tags=["solution"]
-# Subtract the largest score before you take powers. That changes no probability, because it
+# Subtract the largest logit before you take powers. That changes no probability, because it
 # multiplies the top and the bottom of the softmax by the same number, and it means that nothing can
 # overflow. The next chapter is built on this trick.
 #
 # As the temperature falls towards 0, or with $k = 1$, the model always takes its favourite token.
-# Then the same recent text always leads to the same next token, so once a window comes up twice,
+# Then the same recent text always leads to the same next token, so once a sequence comes up twice,
 # the text repeats for ever.
 
 
 # %% tags=["solution", "nbval-check-output"]
-def top_k_probabilities(scores, k, temperature):
-    powers = np.exp((scores - scores.max()) / temperature)
-    dropped = np.argsort(scores)[:-k]
+def top_k_probabilities(logits, k, temperature):
+    powers = np.exp((logits - logits.max()) / temperature)
+    dropped = np.argsort(logits)[:-k]
     powers[dropped] = 0
     return powers / powers.sum()
 
@@ -112,12 +112,12 @@ d2l.check(top_k_probabilities, judge_probabilities, strict=True)
 
 # %% tags=["hidden"]
 got = top_k_probabilities(np.array([-900.0, -800.0, -1000.0]), 1, 0.7)
-d2l.expect("with k = 1 and very negative scores, the result", got, [0, 1, 0])
+d2l.expect("with k = 1 and very negative logits, the result", got, [0, 1, 0])
 
 # %% tags=["mistakes"]
 MISTAKES = {
     "multiplies by the temperature": ("/ temperature", "* temperature"),
-    "overflows": ("(scores - scores.max())", "scores"),
+    "overflows": ("(logits - logits.max())", "logits"),
     "keeps the lowest": ("[:-k]", "[k:]"),
 }
 
@@ -125,46 +125,48 @@ MISTAKES = {
 # **3. Lab: spend a budget.** You have 10 billion FLOPs, which would pay for just 14 steps of this
 # chapter's model. Spend them better, and reach a validation loss of **2.25 nats** on Austen.
 #
-# Write a function that takes the `budget` in FLOPs, chooses a `Shape` with a vocabulary of 81 and a
-# width that the heads divide, trains a new model of that shape, and returns `(model, shape)`. Get
-# each batch from `draw(batch_size, context)`, which returns `(X, y)`. The judge charges you
-# `flops_per_token(shape)` for every token that you draw. It numbers the characters in a secret
-# order, so the chapter's trained model is of no use to you.
+# Write `train_on_budget(start, budget)`. `start(shape)` builds a new GPT, with Adam, and returns a
+# function `step(batch_size, lr)`, which trains it on one new batch. The `Shape` must have a
+# vocabulary of 81, and a width that the heads divide. The judge charges `flops_per_token(shape)`
+# for every token of every step, and scores the last model that you started.
 #
-# You may use everything above, such as `new_model`, `make_step` and `schedule`. Work out from the
-# budget how many steps you can afford. Then experiment with the width, the depth, the context, the
-# batch size and the learning rate. The judge tells you your loss.
+# Work out from the budget how many steps you can afford. Then experiment with the width, the depth,
+# the context, the batch size and the `schedule`. The judge tells you your loss.
 
 
 # %% tags=["judge"]
 # The judge of exercise 3
 def judge_budget(answer, seed=None):
-    rng, texts, drawn = np.random.default_rng(seed), d2l.load_austen(), []
-    austen, secret = d2l.Vocabulary(*texts), rng.permutation(81)
-    training, held_out = (secret[austen.encode(text)] for text in texts)
+    rng, texts, models, spent = np.random.default_rng(seed), d2l.load_austen(), [], []
+    training, held_out = map(d2l.Vocabulary(*texts).encode, texts)
 
-    def draw(batch_size, context):
-        starts = rng.integers(len(training) - context, size=(batch_size, 1))
-        windows = training[starts + np.arange(context + 1)]
-        drawn.append(batch_size * context)
-        return d2l.to_tensor(windows[:, :-1]), d2l.to_tensor(windows[:, 1:])
+    def start(shape):
+        assert shape.vocabulary == 81, "the vocabulary must be 81"
+        models.append(new_model(shape, seed=0))
+        update, _ = make_step(models[-1])
 
-    result = answer(draw, 1e10)
-    assert isinstance(result, tuple) and len(result) == 2, "it should return (model, shape)"
-    model, shape = result
-    size = sum(math.prod(weight.shape) for weight in weights_of(model))
-    assert size == count_parameters(shape), "the model does not have the shape that you returned"
-    spent = sum(drawn) * flops_per_token(shape)
-    assert spent <= 1e10, f"it spends {spent / 1e9:.2f} billion FLOPs"
-    count = 32_768 // shape.context
-    X, y = next(iter(d2l.text_batches(held_out, shape.context, count, windows=count, seed=0)))
-    loss = float(d2l.to_numpy(mean_loss(model, X, y)))
-    print(f"{loss:.3f} nats, for {spent / 1e9:.1f} billion FLOPs")
+        def step(batch_size, lr):
+            spent.append(batch_size * shape.context * flops_per_token(shape))
+            assert sum(spent) <= 1e10, f"step {len(spent)} takes it over the budget"
+            starts = rng.integers(len(training) - shape.context, size=(batch_size, 1))
+            text = training[starts + np.arange(shape.context + 1)]
+            update(d2l.to_tensor(text[:, :-1]), d2l.to_tensor(text[:, 1:]), lr)
+
+        return step
+
+    answer(start, 1e10)
+    assert spent, "it should start a model, and take some steps"
+    assert sum(spent) <= 1e10, "it goes over the budget"
+    context = models[-1].context
+    count = 32_768 // context
+    X, y = next(iter(d2l.text_batches(held_out, context, count, windows=count, seed=0)))
+    loss = float(d2l.to_numpy(mean_loss(models[-1], X, y)))
+    print(f"{loss:.3f} nats, for {sum(spent) / 1e9:.1f} billion FLOPs")
     assert loss <= 2.25, "its loss is above 2.25 nats"
 
 
 # %% tags=["exercise", "lab"]
-def train_on_budget(draw, budget):
+def train_on_budget(start, budget):
     raise NotImplementedError
 
 
@@ -185,28 +187,21 @@ d2l.check(train_on_budget, judge_budget)
 
 
 # %% tags=["solution"]
-def train_on_budget(draw, budget):
+def train_on_budget(start, budget):
     shape = Shape(vocabulary=81, width=24, layers=1, heads=2, context=8)
     batch_size = 64
     flops_per_step = flops_per_token(shape) * batch_size * shape.context
     steps = int(budget / flops_per_step)
 
-    model = new_model(shape, seed=0)
-    step, _ = make_step(model)
+    step = start(shape)
     for lr in schedule(0.03, steps):
-        X, y = draw(batch_size, shape.context)
-        step(X, y, lr)
-    return model, shape
+        step(batch_size, lr)
 
 
 d2l.check(train_on_budget, judge_budget, strict=True)
 
 # %% tags=["hidden"]
-model, shape = train_on_budget(lambda b, t: [d2l.to_tensor(np.ones((b, t), int))] * 2, 1e9)
-window = np.arange(shape.context)[None] % 81
-other = np.append(window[:, :-1], [[80]], axis=1)
-before, after = (d2l.to_numpy(model(d2l.to_tensor(tokens)))[0, :-1] for tokens in (window, other))
-assert np.allclose(before, after, atol=1e-4), "the model's predictions depend on later tokens"
+judge_budget(train_on_budget, seed=41_117)
 
 # %% tags=["mistakes"]
 MISTAKES = {
@@ -214,6 +209,7 @@ MISTAKES = {
         "width=24, layers=1, heads=2, context=8",
         "width=64, layers=2, heads=4, context=32",
     ),
+    "forgets the context in the cost": ("* batch_size * shape.context", "* batch_size"),
 }
 
 # %% [markdown]

@@ -9,18 +9,17 @@
 # %% [markdown]
 # A language model reads some text and predicts what comes next. In this chapter you build one of
 # the usual kind, a **GPT**, and train it on the novels of Jane Austen until it starts to write
-# words. It is a million times smaller than the famous ones, but it has the same parts.
+# words. It is tiny, but it has the same parts as the famous ones.
 #
 # Then you count it. Three short formulas give its parameters, its arithmetic and its memory, and
-# you check each of them against the real model. They are worth knowing by heart. With $N$
-# parameters, training takes about $6N$ operations for each character or word that the model reads,
-# and $16N$ bytes before any text is in memory at all. By the end you can work out, on paper, how
-# many days a model with seven billion parameters would keep a GPU busy.
+# you check them against the real model. With $N$ weights, training takes about $6N$ operations for
+# each character or word that the model reads, and $16N$ bytes before any text is in memory at all.
+# By the end you can work out, on paper, how many days a model with seven billion parameters would
+# keep a GPU busy.
 #
 # **You need:** the training loop of [chapter 03](03_minibatch_sgd.ipynb), and Adam from [chapter
 # 05](05_adaptive_optimizers.ipynb). We also use the machine's peak speed, from [chapter
-# 01](01_vectorization_and_caches.ipynb). You don't need to know anything about transformers or
-# attention.
+# 01](01_vectorization_and_caches.ipynb). We explain transformers from the start.
 
 # %% tags=["pytorch", "setup"]
 import math
@@ -31,6 +30,7 @@ from d2l_local import torch as d2l
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+from scipy.special import softmax
 from torch import Tensor, nn
 
 # %% tags=["mxnet", "setup"]
@@ -44,6 +44,7 @@ import matplotlib.pyplot as plt
 import mxnet as mx
 import numpy as np
 from mxnet.gluon import nn
+from scipy.special import softmax
 
 # %% tags=["tensorflow", "setup"]
 import math
@@ -56,6 +57,7 @@ import keras
 import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
+from scipy.special import softmax
 
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that TensorFlow counts the CPU's memory
 
@@ -64,12 +66,12 @@ os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that TensorFlow counts the
 TEXT = None  # a plain-text file of your own, in any language; None is Jane Austen
 WIDTH, LAYERS, HEADS = 64, 2, 4  # section 4 explains these; larger: 256, 6, 8
 CONTEXT = 32  # tokens that the model can read at once; larger: 256
-BATCH = 32  # windows of text in each step; larger: 32
+BATCH = 32  # sequences in each step
 STEPS = 600  # larger: 5000
 LEARNING_RATE = 0.01  # larger: 0.002
 COUNTED = None  # characters that the counting models read; None is all of them
-RECORD_EVERY = None  # windows between two measurements of the loss; None gives ten in all
-WRITTEN = 200  # characters that each model writes
+RECORD_EVERY = None  # sequences between two measurements of the loss; None gives ten in all
+WRITTEN = 200  # characters that the model writes
 WIDER = [1, 2, 4]  # the multiples of WIDTH that we time
 BUDGET = 0.5  # seconds spent on each timing
 SEED = 0
@@ -81,14 +83,10 @@ d2l.set_style()
 # %% [markdown]
 # ## 1. Text becomes tokens
 #
-# A network works on numbers, so we first cut the text into pieces and give each different piece a
-# number. The pieces are called **tokens**, and the list of all the different ones is the
-# **vocabulary**. Large models use tokens that are common words or parts of words, with a vocabulary
-# of 30,000 or more. We use the simplest choice: one token for each character.
-#
-# We train on five of Austen's novels. The sixth, *Persuasion*, is the **validation** text. The
-# model never trains on it, so it tells us whether the model has learned English or has only
-# memorised five books.
+# A network works on numbers, so we cut the text into pieces, called **tokens**, and number them.
+# The list of all the different tokens is the **vocabulary**. Large models use words and parts of
+# words ([chapter 26](26_tokens_and_a_real_model.ipynb)), and we use single characters. We train on
+# five of Austen's novels, and keep the sixth, *Persuasion*, for validation.
 
 # %% tags=["setup", "nbval-check-output"]
 training_text, validation_text = d2l.load_text(TEXT) if TEXT else d2l.load_austen()
@@ -101,75 +99,41 @@ print(vocabulary)
 print(repr(validation_text[:10]), "becomes", validation_tokens[:10])
 
 # %% [markdown]
-# The task is **next-token prediction**. We cut the text into **windows** of equal length, which
-# papers call *sequences*. That length is the **context** of the model: the most tokens that it can
-# read at once. The input `X` is a window, and the target `y` is the same window moved along by one
-# token.
+# The task is **next-token prediction**. We cut the text into **sequences**, or *windows*, of equal
+# length. That length is the model's **context**: the most tokens that it can read at once. The
+# input `X` is a sequence, and the target `y` is the same text moved along by one token. So the text
+# is its own label, and every position makes a prediction, from the tokens up to and including its
+# own.
 
 # %% [markdown]
-# ![A window of eight characters, above the same text moved along by one. The sixth position reads
+# ![A sequence of eight characters, above the same text moved along by one. The sixth position reads
 # the six characters up to itself, and must predict the seventh.](../figures/17_next_token.svg)
-
-# %% [markdown]
-# Notice two things. Nobody had to label this data, because the text is its own label. And one
-# window teaches many things at once: every position makes a prediction, from the tokens up to and
-# including its own.
-
-# %% tags=["nbval-check-output"]
-batches = d2l.text_batches(training_tokens, CONTEXT, BATCH, seed=SEED)
-X, y = next(iter(batches))
-
-print(f"A batch has the shape {tuple(X.shape)}, so it holds {BATCH * CONTEXT:,} predictions.")
-print("X[0]:", repr(vocabulary.decode(X[0])))
-print("y[0]:", repr(vocabulary.decode(y[0])))
 
 # %% [markdown]
 # ## 2. A loss, and a scale to read it by
 #
-# Nobody can be sure of the next character, so the model gives a probability to each one. Suppose
-# that it gave the probability $p$ to the character that really came next. Its loss for that
-# prediction is
+# The model gives a probability to each possible next character. If it gave $p$ to the one that
+# really came next, its loss is $-\ln p$. The mean of that over all the predictions is the
+# **cross-entropy**, and its unit is called the **nat**. A chance of one half costs 0.69 nats.
 #
-# $$-\ln p.$$
+# A blind guess among the $V$ tokens of the vocabulary loses $\ln V$, which is 4.39 nats for
+# Austen's 81 characters. So a model with a loss of $\ell$ is as unsure as a blind guess among
+# $e^\ell$ tokens. That number is its **perplexity**.
 #
-# The mean of this over all the predictions is the **cross-entropy** loss. Because the logarithm is
-# the natural one, its unit is called the **nat**. A model that was certain and right loses 0 nats.
-# One that gave the right character a chance of one half loses 0.69 nats, and a chance of one in a
-# hundred costs 4.6.
-#
-# A model that knows nothing spreads its probability evenly over the $V$ tokens of the vocabulary,
-# and loses $\ln V$. For Austen's 81 characters that is 4.39 nats. This suggests a way to picture
-# any loss: a model with a loss of $\ell$ is as unsure as someone who chooses blindly among $e^\ell$
-# tokens. That number is called the **perplexity**.
-#
-# Is a loss of 2 good, then? To find out, we need something simple to compare with. An **n-gram
-# model** predicts by counting. For $n = 3$, it looks at the last two characters, say `th`, and
-# counts what followed them in the training text. The probability of `e` is then the count of `the`
-# divided by the count of `th`.
+# Is a loss of 2 good, then? For a scale, we use **n-gram models**, which predict by counting. For
+# $n = 3$, the probability of `e` after `th` is about the count of `the` in the training text,
+# divided by the count of `th`. We mix in a little of the next shorter model, so that nothing has a
+# probability of 0.
 
-# %%
-LONGEST = 5
+# %% tags=["folded", "nbval-check-output", "full-size"]
+# Count the n-grams, and score them on the same 512 validation sequences as we will the GPT
 counted_text = training_text[:COUNTED]
 counts = Counter({"": len(counted_text)})  # the empty string comes before every character
-for n in d2l.progress(range(1, LONGEST + 1), "counting"):
-    starts = range(len(counted_text) - n + 1)
-    counts.update(counted_text[i : i + n] for i in starts)
-
-# %% [markdown]
-# Pure counting has a flaw. A sequence that never occurred in training gets a probability of 0, and
-# so an infinite loss. The usual cure is to mix in the prediction of the next shorter model. We
-# pretend to have seen `th` four more times, and that what followed was just what the 2-gram model
-# expects:
-#
-# $$p(\texttt{e} \mid \texttt{th}) = \frac{\text{count}(\texttt{the}) + 4\, p(\texttt{e} \mid \texttt{h})}{\text{count}(\texttt{th}) + 4}.$$
-#
-# Where the counts are in the thousands, the four make no difference. Where both counts are 0, the
-# formula gives the shorter model's probability.
+for n in d2l.progress(range(1, 6), "counting"):
+    counts.update(counted_text[i : i + n] for i in range(len(counted_text) - n + 1))
 
 
-# %%
 def n_gram_probability(n, before, character):
-    """The probability of `character`, from at most n - 1 characters of the text `before` it."""
     probability = 1 / len(vocabulary)
     for length in range(min(n - 1, len(before)) + 1):
         recent = before[len(before) - length :]
@@ -177,44 +141,29 @@ def n_gram_probability(n, before, character):
     return probability
 
 
-# %% [markdown]
-# To keep the comparison fair, every model in this chapter is scored on the same 512 windows, spread
-# evenly through the validation text, and none may look outside its window.
-#
-# **Predict:** blind guessing loses 4.39 nats. How low can you get by knowing only the previous
-# character ($n = 2$)?
-
-# %% tags=["nbval-check-output", "full-size"]
 validation = d2l.text_batches(validation_tokens, CONTEXT, 128, windows=512, order="sequential")
 cases = []  # the text so far, and the character that comes next
 for inputs, targets in zip(*validation.arrays, strict=True):
-    window, following = vocabulary.decode(inputs), vocabulary.decode(targets)
-    cases += [(window[: i + 1], following[i]) for i in range(CONTEXT)]
-
-n_gram_losses = {}
-for n in range(1, LONGEST + 1):
-    probabilities = [n_gram_probability(n, before, character) for before, character in cases]
-    n_gram_losses[n] = -np.log(probabilities).mean()
-
+    text, following = vocabulary.decode(inputs), vocabulary.decode(targets)
+    cases += [(text[: i + 1], following[i]) for i in range(CONTEXT)]
+n_gram_losses = {
+    n: -np.log([n_gram_probability(n, *case) for case in cases]).mean() for n in range(1, 6)
+}
 rows = [{"n": n, "loss (nats)": x, "perplexity": math.exp(x)} for n, x in n_gram_losses.items()]
 d2l.Table(rows, {"loss (nats)": ".2f", "perplexity": ".1f"})
 
 # %% [markdown]
-# Now we have a scale. On Austen, knowing only how common each letter is gives about 3.1 nats, and
-# the previous character brings that down to about 2.5. At 2.0 a model knows which groups of three
-# letters are plausible, and near 1.6 it can spell most common words.
-#
-# Counting is a strong rival on so small a scale, but it has no future. Each extra character of
-# context multiplies the number of possible sequences by $V$, so most long sequences have never been
-# seen at all. And counts don't generalise: what the table knows about `she said` tells it nothing
-# about `he says`. We want a model that can read a long context, and can choose what in it matters.
+# Knowing only how common each letter is gives about 3.1 nats, and the previous character brings
+# that down to 2.5. Counting is a strong rival on this scale, but it doesn't generalise: what it
+# knows about `she said` tells it nothing about `he says`. We want a model that can read a long
+# context, and choose what in it matters.
 #
 # ## 3. Attention
 #
-# Inside the network, each position of the window is represented by a vector. To begin with, that
+# Inside the network, each position of the sequence is represented by a vector. To begin with, that
 # vector describes only its own token. To predict well, it needs information from earlier positions,
-# and which ones depends on the text. To close a quotation you need to find where it opened. To
-# finish a name you need to find its first letter.
+# and which ones depends on the text. To close a quotation, for example, you need to find where it
+# opened.
 #
 # **Attention** is a lookup that the network can learn. Each position makes three vectors out of its
 # own:
@@ -224,35 +173,33 @@ d2l.Table(rows, {"loss (nats)": ".2f", "perplexity": ".1f"})
 # - a **value** $v$, which is the information that it hands over if it is chosen.
 
 # %% [markdown]
-# ![The query of the fourth position is compared with the keys of the first four. The matches 2, 0,
+# ![The query of the fourth position is compared with the keys of the first four. The scores 2, 0,
 # 0 and 0 become the weights 0.7, 0.1, 0.1 and 0.1, and the values are added up with those weights.
 # A later token is hidden.](../figures/17_attention.svg)
 
 # %% [markdown]
-# Position $i$ compares its query with the key of each position $j$, by a dot product. We call the
-# result their **match**, $s_{ij}$. (Papers call it the *attention score*.) The **softmax** function
-# then turns the matches into **attention weights** $p_{ij}$, which are positive and add up to 1.
-# The output $o_i$ is the weighted mean of the values:
+# Position $i$ compares its query with the key of each position $j$, by a dot product. The result is
+# their **attention score**, $s_{ij}$. The **softmax** function then turns the scores into
+# **attention weights** $p_{ij}$, which are positive and add up to 1. The output $o_i$ is the
+# weighted mean of the values:
 #
 # $$s_{ij} = \frac{q_i \cdot k_j}{\sqrt m}, \qquad p_{ij} = \frac{e^{s_{ij}}}{\sum_{l \le i} e^{s_{il}}}, \qquad o_i = \sum_{j \le i} p_{ij}\, v_j.$$
 #
-# In the diagram the matches are 2, 0, 0 and 0. Since $e^2 = 7.4$ and $e^0 = 1$, the first position
+# In the diagram the scores are 2, 0, 0 and 0. Since $e^2 = 7.4$ and $e^0 = 1$, the first position
 # gets a weight of $7.4 / 10.4 = 0.7$, and the others get 0.1 each.
 #
-# Two details need explaining. First, $m$ is the **size** of a query or a key: the number of its
-# entries. A sum of $m$ random terms typically lies between $-\sqrt m$ and $\sqrt m$. So dividing by
-# $\sqrt m$ keeps the matches roughly between $-1$ and $1$, however many entries the vectors have.
-# Second, the sums stop at $j = i$. A position must not read later ones, because the next token is
-# the very thing that it has to predict. Attention with this rule is called **causal**.
+# Here $m$ is the number of entries in a query or a key. A sum of $m$ random terms has a size of
+# about $\sqrt m$, so the division keeps the scores from growing with $m$. The sums stop at $j = i$,
+# because a position must not read the very token that it has to predict. Attention with this rule
+# is called **causal**.
 #
-# In code, one matrix product gives all the matches at once. We enforce the rule with a **mask**,
-# which makes the matches with later positions so negative that the softmax gives them a weight
+# In code, one matrix product gives all the scores at once. We enforce the rule with a **mask**,
+# which makes the scores with later positions so negative that the softmax gives them a weight
 # of 0. The first two axes, `batch` and `heads`, just hold many independent lookups side by side.
 
 # %% [markdown] tags=["mxnet"]
-# The argument `F` is Gluon's way to write a computation once and run it in two ways. It stands for
-# the module that holds the operations: `mx` itself to compute straight away, or a symbolic module
-# to build a graph, as in [chapter 12](12_compilation.ipynb).
+# The argument `F` is the module that holds the operations: `mx` itself, or a symbolic one that
+# builds a graph ([chapter 12](12_compilation.ipynb)).
 
 # %% tags=["pytorch", "setup"]
 # include: d2l_local.torch.transformer.attend
@@ -264,34 +211,31 @@ d2l.Table(rows, {"loss (nats)": ".2f", "perplexity": ".1f"})
 # include: d2l_local.tensorflow.transformer.attend
 
 # %% [markdown]
-# Let's try the diagram's example, with vectors of size 4. Every query is $(1, 1, 1, 1)$. The first
-# key is the same, which makes a match of $4 / \sqrt 4 = 2$, and the other keys are zero. For the
-# values we take the rows of the identity matrix, so that the output simply shows the attention
-# weights.
+# Let's try the diagram's example. Every query is $(1, 1, 1, 1)$. The first key is the same, which
+# makes a score of $4 / \sqrt 4 = 2$, and the other keys are zero. The values are the rows of the
+# identity matrix, so the output shows the attention weights.
 
-# %%
+# %% tags=["pytorch", "tensorflow", "nbval-check-output"]
 queries, keys, values = np.ones((4, 4)), np.zeros((4, 4)), np.eye(4)
 keys[0] = 1
 q, k, v = (d2l.to_tensor(array[None, None]) for array in (queries, keys, values))
-
-# %% tags=["pytorch", "tensorflow", "nbval-check-output"]
 print(d2l.to_numpy(attend(q, k, v))[0, 0].round(2))
 
 # %% tags=["mxnet", "nbval-check-output"]
+queries, keys, values = np.ones((4, 4)), np.zeros((4, 4)), np.eye(4)
+keys[0] = 1
+q, k, v = (d2l.to_tensor(array[None, None]) for array in (queries, keys, values))
 print(d2l.to_numpy(attend(mx, q, k, v, size=4))[0, 0].round(2))
 
 # %% [markdown]
-# Each row belongs to one position, and the last row is the one in the diagram. The zeros above the
-# diagonal are the work of the mask. The first position has nothing to read but itself.
+# The last row is the diagram's, and the zeros are the work of the mask.
 #
 # One lookup can follow only one kind of clue, so a layer runs several side by side. Each is called
-# a **head**. One head might learn to find the previous character, and another the start of the
-# word. If a position's vector has $d$ numbers and there are $h$ heads, each head works with vectors
-# of size $m = d / h$.
+# a **head**. If a position's vector has $d$ numbers and there are $h$ heads, each head works with
+# vectors of size $m = d / h$.
 #
-# The layer below has two dense layers, that is, two multiplications by a learned matrix. The first,
-# `qkv`, makes the queries, keys and values for all the heads at once. The second, `mix`, combines
-# what the heads found. The lines between them only rearrange axes, as their comments show.
+# Below, the dense layer `qkv` makes the queries, keys and values for all the heads at once, and
+# `mix` combines what the heads found. The lines between them only rearrange axes.
 
 # %% tags=["pytorch", "setup"]
 # include: d2l_local.torch.transformer.Attention
@@ -308,11 +252,9 @@ print(d2l.to_numpy(attend(mx, q, k, v, size=4))[0, 0].round(2))
 # %% [markdown]
 # ## 4. The whole model
 #
-# A **transformer** is a stack of identical **blocks**, with a little extra at each end. GPT stands
-# for *generative pre-trained transformer*, and means a transformer with causal attention that is
-# trained to predict the next token. You will also see this design called *decoder-only*. Five
-# numbers fix its shape. The letters are the field's own, so in this chapter $L$ counts layers,
-# where the early chapters used it for the loss.
+# A **transformer** is a stack of identical **blocks**, with a little extra at each end. A **GPT**
+# is one with causal attention, trained to predict the next token. Five numbers fix its shape. In
+# this chapter $L$ counts layers, as in the papers, and is not the loss.
 #
 # | Symbol | Name | Meaning |
 # |:--|:--|:--|
@@ -325,30 +267,27 @@ print(d2l.to_numpy(attend(mx, q, k, v, size=4))[0, 0].round(2))
 # %% [markdown]
 # ![Tokens are embedded and enter the residual stream. In each block, attention and then an MLP read
 # the stream through a layer norm, and add their results to it. A last layer norm and a dense layer
-# give the scores. Attention has 4 d squared parameters and the MLP has 8 d
+# give the logits. Attention has 4 d squared parameters and the MLP has 8 d
 # squared.](../figures/17_gpt.svg)
 
 # %% [markdown]
 # Follow the diagram from the top.
 #
 # 1. An **embedding** is a table with a learned vector for each entry. We look up one vector for the
-#    token and another for its position in the window, and add them. Without the second, one layer
+#    token and another for its position in the sequence, and add them. Without the second, one layer
 #    of attention could not tell which of two earlier tokens came first. (A stack of causal layers
-#    can work it out, since each position sees a different number of tokens. But telling it is
-#    simpler.)
+#    can work it out, but telling it is simpler.)
 # 2. That vector travels down the thick line, which is called the **residual stream**. A block's two
 #    parts, attention and the MLP, never replace it. They read it, and *add* their results to it,
 #    which gives the gradient a clear path back to the start.
-# 3. Each part reads the stream through a **layer norm**. This shifts and scales a position's vector
-#    to have mean 0 and standard deviation 1, and then applies a learned scale and shift. The
-#    numbers in the stream grow from block to block, and the norm stops each part's input from
-#    growing with them.
+# 3. Each part reads the stream through a **layer norm**. This gives a position's vector a mean of 0
+#    and a standard deviation of 1, and then a learned scale and shift. So a part's input does not
+#    grow as the stream does.
 # 4. Attention moves information between positions. Then an **MLP** (multilayer perceptron) works on
-#    each position separately. It widens the vector to $4d$ numbers, applies **GELU** to each of
-#    them, and narrows it again. GELU is a smooth version of ReLU, $\max(0, x)$: it lets positive
-#    numbers through, and turns negative ones almost to zero.
-# 5. At the end, a dense layer gives one **score**, or *logit*, for each token of the vocabulary. A
-#    softmax turns the scores into the probabilities of the next token.
+#    each position separately. It widens the vector to $4d$ numbers, applies **GELU**, a smooth
+#    version of ReLU, and narrows it again.
+# 5. At the end, the dense layer `scores` gives one **logit** for each token of the vocabulary. A
+#    softmax turns the logits into the probabilities of the next token.
 
 # %% tags=["pytorch", "setup"]
 # include: d2l_local.torch.transformer.Block
@@ -369,16 +308,13 @@ print(d2l.to_numpy(attend(mx, q, k, v, size=4))[0, 0].round(2))
 # include: d2l_local.tensorflow.transformer.GPT
 
 # %% [markdown]
-# That is the whole model. The course's package has these same classes, and `d2l.gpt` builds them
-# with random initial weights from a seed. The other chapters call it directly. Here we copy its
-# weights into the model that we have just written.
-
-# %% tags=["setup"]
-Shape = namedtuple("Shape", ["vocabulary", "width", "layers", "heads", "context"])
-shape = Shape(len(vocabulary), WIDTH, LAYERS, HEADS, CONTEXT)
-
+# That is the whole model. Other chapters get these same classes from `d2l.gpt`, with initial
+# weights from a seed, and here we copy its weights into our own.
 
 # %% tags=["pytorch", "setup"]
+Shape = namedtuple("Shape", ["vocabulary", "width", "layers", "heads", "context"])
+
+
 def new_model(shape, seed):
     model = GPT(*shape)
     model.load_state_dict(d2l.gpt(*shape, seed=seed).state_dict())
@@ -386,11 +322,14 @@ def new_model(shape, seed):
 
 
 def mean_loss(model, X, y):
-    scores = model(X)
-    return nn.functional.cross_entropy(scores.flatten(0, 1), y.flatten())
+    logits = model(X)
+    return nn.functional.cross_entropy(logits.flatten(0, 1), y.flatten())
 
 
 # %% tags=["mxnet", "setup"]
+Shape = namedtuple("Shape", ["vocabulary", "width", "layers", "heads", "context"])
+
+
 def new_model(shape, seed):
     model = GPT(*shape)
     model.initialize()
@@ -406,6 +345,9 @@ def mean_loss(model, X, y):
 
 
 # %% tags=["tensorflow", "setup"]
+Shape = namedtuple("Shape", ["vocabulary", "width", "layers", "heads", "context"])
+
+
 def new_model(shape, seed):
     model = GPT(*shape)
     model(tf.zeros((1, 1), tf.int64))  # Keras makes its variables at the first call
@@ -419,12 +361,15 @@ def mean_loss(model, X, y):
 
 # %% [markdown]
 # Before you train any language model, make two checks. An untrained model should lose about
-# $\ln V$. And changing the *last* token of a window must not change any earlier prediction. If it
+# $\ln V$. And changing the *last* token of a sequence must not change any earlier prediction. If it
 # does, the model can see its own targets, and it will reach a wonderful loss while learning nothing
 # of use.
 
 # %% tags=["nbval-check-output"]
+shape = Shape(len(vocabulary), WIDTH, LAYERS, HEADS, CONTEXT)
 model = new_model(shape, SEED)
+batches = d2l.text_batches(training_tokens, CONTEXT, BATCH, seed=SEED)
+X, y = next(iter(batches))
 first_loss = float(d2l.to_numpy(mean_loss(model, X, y)))
 d2l.expect("the first loss", first_loss, math.log(len(vocabulary)), atol=0.1)
 print(f"The untrained model loses {first_loss:.2f} nats.")
@@ -432,20 +377,19 @@ print(f"The untrained model loses {first_loss:.2f} nats.")
 changed = d2l.to_numpy(X).copy()
 changed[:, -1] = (changed[:, -1] + 1) % len(vocabulary)
 before, after = d2l.to_numpy(model(X)), d2l.to_numpy(model(d2l.to_tensor(changed)))
-d2l.expect("the earlier scores", after[:, :-1], before[:, :-1], atol=1e-6)
-print(
-    "Positions whose scores changed:", np.flatnonzero(abs(after - before).max(axis=(0, 2)) > 1e-6)
-)
+d2l.expect("the earlier logits", after[:, :-1], before[:, :-1], atol=1e-6)
+moved = np.flatnonzero(abs(after - before).max(axis=(0, 2)) > 1e-6)
+print(f"Of the positions 0 to {CONTEXT - 1}, these have new logits: {moved}")
 
 # %% [markdown]
-# Both hold. Only the last position, counting from 0, noticed the change.
-#
 # ## 5. Train it, and let it write
 #
-# The training step is the usual one: a forward pass to get the loss, a backward pass to get the
-# gradients, and an update by Adam. The learning rate follows a **schedule**, of the
-# warmup-stable-decay kind ([chapter 04](04_momentum_and_schedules.ipynb)). It warms up over the
-# first 20 steps, holds until halfway, and then falls in a straight line to zero.
+# The step is the usual one, with Adam. The learning rate warms up over 20 steps, holds until
+# halfway, and then falls in a straight line to zero ([chapter
+# 04](04_momentum_and_schedules.ipynb)).
+#
+# **Predict:** the model will see about 600,000 characters, which is a sixth of the training text.
+# Which of the n-gram models will it beat?
 
 
 # %% tags=["setup"]
@@ -503,10 +447,6 @@ def make_step(model):
     return step, optimizer
 
 
-# %% [markdown]
-# **Predict:** the model will see about 600,000 characters, which is less than one novel. Which of
-# the n-gram models will it beat?
-
 # %%
 step, optimizer = make_step(model)
 learning_rates = iter(schedule(LEARNING_RATE, STEPS))
@@ -543,58 +483,38 @@ print("The GPT beats these counting models:", ", ".join(beaten) or "none")
 
 # %% [markdown]
 # On Austen, the GPT soon passes the 1-gram and the 2-gram, and then has to work for the 3-gram. The
-# longer n-grams are still ahead of it. They have read all five novels, and we stopped the GPT
-# before it had read one. But their losses are final, and the GPT's was still falling. A wider GPT
-# with more steps goes a good deal lower, until it runs out of new text. That is why this course
-# cares so much about the cost of a step.
+# longer n-grams are still ahead of it. They have read six times as much text. Getting past them
+# takes a larger GPT and a few minutes, as [chapter 23](23_speedrun.ipynb) shows.
 #
-# To make a model write, we **sample** from it. We give it some text, called the **prompt**, and get
-# its probabilities for the next token. We draw one token at random with those probabilities, add it
-# to the text, and repeat.
+# To make a model write, we **sample** from it. Starting from a **prompt**, we draw the next token
+# at random with the model's probabilities, add it to the text, and repeat.
 
 
 # %%
-def sample(probabilities_after, prompt, length, seed):
-    rng, text = np.random.default_rng(seed), prompt
+def next_logits(text):
+    return d2l.to_numpy(model(d2l.to_tensor(vocabulary.encode(text[-CONTEXT:])[None])))[0, -1]
+
+
+def sample(text, length, to_probabilities=softmax):
+    rng = np.random.default_rng(SEED)
     for _ in range(length):
-        probabilities = np.array(probabilities_after(text), dtype=float)
-        token = rng.choice(len(vocabulary), p=probabilities / probabilities.sum())
-        text += vocabulary.characters[token]
-    return text[len(prompt) :]
+        probabilities = to_probabilities(next_logits(text).astype(float))
+        text += vocabulary.characters[rng.choice(len(vocabulary), p=probabilities)]
+    return text
 
 
-def gpt_scores(text):
-    window = vocabulary.encode(text[-CONTEXT:])
-    return d2l.to_numpy(model(d2l.to_tensor(window[None])))[0, -1]
-
-
-def gpt_probabilities(text):
-    scores = gpt_scores(text)
-    return np.exp(scores - scores.max())  # a softmax, once `sample` has divided by the sum
-
-
-def two_gram_probabilities(text):
-    return [n_gram_probability(2, text, character) for character in vocabulary.characters]
-
-
-# %%
-prompt = validation_text[:10]
-print("THE 2-GRAM MODEL:\n" + sample(two_gram_probabilities, prompt, WRITTEN, SEED))
-print("\nTHE GPT:\n" + sample(gpt_probabilities, prompt, WRITTEN, SEED))
+print(sample(validation_text[:10], WRITTEN))
 
 # %% [markdown]
-# The 2-gram model writes something that you could almost pronounce, with few real words. The GPT
-# gets many short words right, invents plausible long ones, and has no idea yet what a sentence is.
-# On Austen, that is the difference between losses of about 2.5 and 1.8 nats.
+# The GPT gets many short words right, invents long ones, and has no idea yet what a sentence is.
 #
 # ## 6. Count the parameters
 #
-# Now we stop building and start counting. Look again at the right-hand column of the diagram in
-# section 4.
+# Look again at the right-hand column of the diagram in section 4.
 #
 # - In attention, `qkv` is a $d \times 3d$ matrix and `mix` is $d \times d$. Together they have
-#   $4d^2$ parameters. The number of heads makes no difference, because the heads only share these
-#   matrices out.
+#   $4d^2$ parameters. Each head uses a slice of these matrices, so their number makes no
+#   difference.
 # - In the MLP, `widen` is $d \times 4d$ and `narrow` is $4d \times d$, which makes $8d^2$.
 # - The two embeddings have $Vd + Td$, and the last dense layer has $Vd$.
 # - Each layer norm has $2d$. There are two in each block, and one at the end.
@@ -604,11 +524,11 @@ print("\nTHE GPT:\n" + sample(gpt_probabilities, prompt, WRITTEN, SEED))
 #
 # $$\text{parameters} \approx 12\, L\, d^2.$$
 #
-# For our model that is $12 \cdot 2 \cdot 64^2 = 98{,}304$. Doubling the depth doubles the model,
-# but doubling the width makes it four times as large.
+# For ours that is $12 \cdot 2 \cdot 64^2 = 98{,}304$. Doubling the depth doubles the model, but
+# doubling the width makes it four times as large.
 
 
-# %% tags=["setup"]
+# %% tags=["pytorch", "setup"]
 def count_parameters(shape):
     V, d, L, _, T = shape
     blocks = 12 * L * d**2
@@ -617,17 +537,32 @@ def count_parameters(shape):
     return blocks + ends + norms
 
 
-# %% tags=["pytorch", "setup"]
 def weights_of(model):
     return list(model.parameters())
 
 
 # %% tags=["mxnet", "setup"]
+def count_parameters(shape):
+    V, d, L, _, T = shape
+    blocks = 12 * L * d**2
+    ends = V * d + T * d + V * d
+    norms = (2 * L + 1) * 2 * d
+    return blocks + ends + norms
+
+
 def weights_of(model):
     return [param.data() for param in model.collect_params().values()]
 
 
 # %% tags=["tensorflow", "setup"]
+def count_parameters(shape):
+    V, d, L, _, T = shape
+    blocks = 12 * L * d**2
+    ends = V * d + T * d + V * d
+    norms = (2 * L + 1) * 2 * d
+    return blocks + ends + norms
+
+
 def weights_of(model):
     return model.trainable_variables
 
@@ -660,7 +595,7 @@ print(f"12 L d² alone is {12 * LAYERS * WIDTH**2 / counted:.0%} of that.")
 #
 # Attention has two more products, which involve no parameters. In one head, a query meets $T$ keys
 # of size $m$, which takes $2Tm$ FLOPs. Adding up the $T$ values takes as many again. Over all the
-# heads that is $4Td$, since $hm = d$. (The mask throws half of the matches away, but our code
+# heads that is $4Td$, since $hm = d$. (The mask throws half of the scores away, but our code
 # computes them first.) The backward pass again triples the count, so we have the second formula:
 #
 # $$\text{FLOPs per token} = 6N + 12\, L\, T d.$$
@@ -733,15 +668,26 @@ d2l.expect("the FLOPs per token", per_token, flops_per_token(shape), rtol=0)
 print(f"FLOPs per token. Predicted: {flops_per_token(shape):,}, counted: {per_token:,}")
 
 # %% [markdown]
-# The formula is exact. Multiply it by the number of tokens, and you know the arithmetic of a whole
-# training run.
+# For the matrix products, the formula is exact.
 #
 # ### How much of the machine do we use?
 #
-# To turn FLOPs into seconds we need a speed. The best that a machine can do is its **peak**, which
-# we measure as in chapter 01: by timing a large matrix product, in NumPy and in the framework, and
-# taking the faster. A speed of a billion FLOPs per second is written 1 GFLOPS, where the capital S
-# stands for *second*.
+# To turn FLOPs into seconds we need a speed. The best that a machine can do is its **peak**. We
+# measure it by timing a large matrix product, in NumPy and in the framework, and taking the faster.
+# 1 GFLOPS is a billion FLOPs per second.
+#
+# A real training step falls short of the peak. The share that it reaches is the **model FLOPs
+# utilisation**, or **MFU** [3]:
+#
+# $$\text{MFU} = \frac{\text{FLOPs per token} \times \text{tokens per second}}{\text{peak FLOPs per second}}.$$
+#
+# A million FLOPs per token, at 30,000 tokens a second, is 30 GFLOPS. With a peak of 100, the MFU is
+# 30%. MFU tells you the most that faster code could gain. Well-tuned runs on large GPUs reach 40%
+# to 50%. Published figures divide by the maker's peak. We divide by the fastest matrix product that
+# we could run. That differs between frameworks, so compare frameworks by their GFLOPS.
+#
+# **Predict:** a model four times as wide needs about 15 times the FLOPs. Will it be 15 times as
+# slow?
 
 # %%
 matrix = np.random.default_rng(SEED).standard_normal((1024, 1024), dtype=np.float32)
@@ -749,24 +695,8 @@ tensor, other = d2l.to_tensor(matrix), matrix.copy()
 in_framework = d2l.benchmark(lambda: tensor @ tensor, BUDGET)
 in_numpy = d2l.benchmark(lambda: matrix @ other, BUDGET)
 peak = 2 * 1024**3 / min(in_framework.median, in_numpy.median)
-print(f"This machine's peak is {peak / 1e9:.0f} GFLOPS.")
-
-# %% [markdown]
-# A real training step falls short of the peak. The share that it reaches is the **model FLOPs
-# utilisation**, or **MFU** [3]:
-#
-# $$\text{MFU} = \frac{\text{FLOPs per token} \times \text{tokens per second}}{\text{peak FLOPs per second}}.$$
-#
-# For example, a model that needs a million FLOPs per token, and trains on 30,000 tokens a second,
-# does 30 GFLOPS of useful work. On a machine with a peak of 100 GFLOPS, its MFU is 30%. Unlike
-# tokens per second, MFU can be compared between models and between machines, and it tells you the
-# most that faster code could gain. Well-tuned runs on large GPUs reach about 40% to 50%.
-#
-# **Predict:** a model four times as wide needs about 15 times the FLOPs. Will it be 15 times as
-# slow?
 
 
-# %%
 def tokens_per_second(shape):
     step, _ = make_step(new_model(shape, SEED))
     timing = d2l.benchmark(lambda: step(X, y, 1e-4), BUDGET, warmup=2)
@@ -783,93 +713,36 @@ rows = [
         "width": each.width,
         "FLOPs per token": flops_per_token(each),
         "tokens per second": speed,
+        "GFLOPS": flops_per_token(each) * speed / 1e9,
         "MFU": flops_per_token(each) * speed / peak,
     }
     for each, speed in zip(shapes, speeds, strict=True)
 ]
+print(f"The measured peak is {peak / 1e9:.0f} GFLOPS.")
 more_work = flops_per_token(shapes[-1]) / flops_per_token(shapes[0])
 print(f"The widest model does {more_work:.0f} times the FLOPs of the narrowest,", end=" ")
 print(f"and takes {speeds[0] / speeds[-1]:.1f} times as long.")
-d2l.Table(rows, {"FLOPs per token": ",", "tokens per second": ",.0f", "MFU": ".0%"})
+d2l.Table(
+    rows, {"FLOPs per token": ",", "tokens per second": ",.0f", "GFLOPS": ".0f", "MFU": ".0%"}
+)
 
 # %% [markdown]
-# The wide model is slower, but by less than its FLOPs would suggest, because it uses the machine
-# better. To see why, we ask the **profiler** where the time of our narrow model's step goes. It
-# lists the **operators**, which are the framework's basic routines, such as a matrix product or a
-# softmax.
-
-# %% tags=["pytorch"]
-PRODUCTS = ["aten::mm", "aten::bmm"]  # PyTorch's names for matrix products
-
-# %% tags=["mxnet"]
-PRODUCTS = ["FullyConnected", "_backward_FullyConnected", "batch_dot"]  # MXNet's matrix products
-
-# %% tags=["tensorflow"]
-PRODUCTS = ["MatMul", "BatchMatMulV2"]  # TensorFlow's names for matrix products
-
-# %%
-profile = d2l.profile(lambda: step(X, y, 0.0))  # at a learning rate of 0, the model stays as it is
-in_products = sum(seconds for name, (_, seconds) in profile.operators.items() if name in PRODUCTS)
-print(f"Matrix products take {in_products / profile.seconds:.0%} of the time in operators.")
-
-# %% tags=["folded"]
-# Plot the operators, with the matrix products in their own colour
-# alt: A bar chart of the time in each operator during one training step. The matrix products, in
-# alt: orange, share the time with many other operators.
-ax = profile.plot()
-for bar, label in zip(ax.patches, ax.get_yticklabels(), strict=True):
-    if label.get_text() in PRODUCTS:
-        bar.set_color("C1")
-ax.set_title("matrix products (orange), and other operators")
-plt.show()
-
-# %% [markdown]
-# The rest of the time goes on work that our formula ignored: softmax, layer norm, GELU, additions,
-# splitting and copying tensors, and the many small operators of Adam's update. These do few FLOPs,
-# but each has to be called, and has to read and write whole tensors. For each token, most of that
-# work grows in proportion to $d$, while the products grow as $d^2$. So the wider the model, the
-# more of its time is spent in products. The products themselves also run nearer to the peak,
-# because a large product uses each number that it fetches more often than a small one does. Both
-# effects raise the MFU.
+# The wide model is slower, but by less than its FLOPs suggest. A step also runs many **operators**,
+# the framework's basic routines, that our formula ignores: softmax, layer norm, GELU, additions and
+# copies. These do few FLOPs, but each reads and writes whole tensors. For each token, that work
+# grows as $d$, while the products grow as $d^2$. A wider model also shares each operator's fixed
+# cost among more work. So the wider the model, the more of its time goes into products, and the
+# higher its MFU.
 #
 # ## 8. Count the memory
 #
-# Training keeps four kinds of tensor in memory, as [chapter 08](08_memory_and_precision.ipynb)
-# found for a plain network. Three of them have one entry for each parameter, and each entry is a
-# `float32` of 4 bytes:
+# Training with Adam keeps four `float32` numbers for each parameter: the weight, its gradient, and
+# two moving averages ([chapter 08](08_memory_and_precision.ipynb)). That is the third formula: **16
+# bytes for each parameter**.
 #
-# | What | Bytes for each parameter |
-# |:--|--:|
-# | the weights | 4 |
-# | their gradients | 4 |
-# | the **optimizer state**: Adam's two moving averages | 8 |
-#
-# That is the third formula: **16 bytes for each parameter**. Let's count the real tensors.
-
-# %% tags=["pytorch"]
-grads = [weight.grad for weight in model.parameters()]
-state = [each[name] for each in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
-
-# %% tags=["mxnet"]
-grads = [param.grad() for param in model.collect_params().values()]
-# A Trainer has no public way to show its state.
-state = [average for pair in optimizer._updaters[0].states.values() for average in pair]
-
-# %% tags=["tensorflow"]
-grads = [tf.convert_to_tensor(grad) for grad in gradients(X, y)]
-state = [variable for variable in optimizer.variables if variable.ndim > 0]  # not the counters
-
-# %% tags=["nbval-check-output"]
-held = {"weights": weights_of(model), "gradients": grads, "optimizer state": state}
-sizes = {name: sum(d2l.to_numpy(t).nbytes for t in tensors) for name, tensors in held.items()}
-d2l.expect("the bytes held", sum(sizes.values()), 16 * count_parameters(shape), rtol=0)
-for name, size in sizes.items():
-    print(f"{name}: {size:,} bytes, or {size / count_parameters(shape):.0f} for each parameter")
-
-# %% [markdown]
-# The fourth kind is the **activations**: results from the forward pass, which are kept because the
-# backward pass needs them. The diagram in section 7 shows why. To compute the gradient of a layer's
-# weights, you need that layer's *input*. Here is what one block has to keep for one token:
+# Then there are the **activations**: results from the forward pass, which are kept because the
+# backward pass needs them. To compute the gradient of a layer's weights, you need that layer's
+# *input*. Here is what one block has to keep for one token:
 #
 # | Kept for the backward pass of | Numbers |
 # |:--|--:|
@@ -880,8 +753,8 @@ for name, size in sizes.items():
 # | GELU and `narrow`: their inputs | $8d$ |
 #
 # That makes $16d + hT$. After the last block come a layer norm and a dense layer, which keep $2d$,
-# and the loss, which keeps $V$ probabilities. Unlike the other three kinds, activations grow with
-# the number of tokens in the batch.
+# and the loss, which keeps $V$ probabilities. Activations grow with the number of tokens in the
+# batch.
 
 
 # %% tags=["setup"]
@@ -891,9 +764,8 @@ def activations_per_token(shape):
 
 
 # %% [markdown]
-# We can measure this too. The profiler reports the **peak memory** of a call: the most that it had
-# allocated at any one moment. We profile a forward pass that is being recorded for a backward pass.
-# Each batch below has the same 2,048 tokens, cut into windows of different lengths.
+# The profiler can measure this, as the **peak memory** of a forward pass that is being recorded.
+# Each batch below has the same 2,048 tokens, cut into sequences of different lengths.
 #
 # **Predict:** the number of tokens is the same each time. Will the memory be the same?
 
@@ -926,10 +798,10 @@ def forward_bytes(model, X, y):
 contexts, predicted, measured = [32, 128, 512, 1024], [], []
 for context in contexts:
     longer = shape._replace(context=context)
-    windows = d2l.to_tensor(training_tokens[:2048].reshape(-1, context))
+    sequences = d2l.to_tensor(training_tokens[:2048].reshape(-1, context))
     predicted.append(4 * 2048 * activations_per_token(longer))
-    targets = windows  # any targets take the same memory
-    measured.append(forward_bytes(new_model(longer, SEED), windows, targets))
+    targets = sequences  # any targets take the same memory
+    measured.append(forward_bytes(new_model(longer, SEED), sequences, targets))
 
 # %% tags=["folded"]
 # Plot the predicted and the measured memory
@@ -940,7 +812,9 @@ assert ratios.min() > 0.95, "a forward pass should keep at least what the formul
 fig, ax = plt.subplots()
 ax.plot(contexts, np.divide(measured, 1e6), marker="o", label="measured peak")
 ax.plot(contexts, np.divide(predicted, 1e6), "--", marker="o", label="predicted")
-ax.axhline(sum(sizes.values()) / 1e6, color="C2", label="weights, gradients\nand optimizer state")
+ax.axhline(
+    16 * count_parameters(shape) / 1e6, color="C2", label="weights, gradients\nand optimizer state"
+)
 ax.set(xlabel="context (tokens)", ylabel="memory (MB)", title="activations of 2,048 tokens")
 d2l.legend_beside(ax)
 plt.show()
@@ -951,57 +825,43 @@ print(
 print(f"and {ratios[-1]:.2f} times at {contexts[-1]}.")
 
 # %% [markdown] tags=["pytorch"]
-# The formula counts what is *kept*, and for short windows that is nearly the whole peak. For long
-# windows the peak is higher, because `attend` briefly holds two more tensors as large as the
-# attention weights: the matches, before and after the mask is added.
+# The formula counts what is *kept*, and for short sequences that is nearly the whole peak. For long
+# sequences the peak is higher, because `attend` briefly holds two more tensors as large as the
+# attention weights: the scores, before and after the mask is added.
 
 # %% [markdown] tags=["mxnet"]
 # The formula counts the least that must be kept, and MXNet keeps more. While it records, it holds
 # on to the result of every operation, whether or not the backward pass will need it. That includes
-# two more tensors as large as the attention weights: the matches, before and after the mask is
+# two more tensors as large as the attention weights: the scores, before and after the mask is
 # applied.
 
 # %% [markdown] tags=["tensorflow"]
 # The formula counts the least that must be kept, and TensorFlow keeps more. Its layer norm and its
 # GELU are built out of several small operations, and the tape keeps the inputs of each. For long
-# windows, `attend` also holds more tensors as large as the attention weights: the matches, before
+# sequences, `attend` also holds more tensors as large as the attention weights: the scores, before
 # and after the mask is added.
 
 # %% [markdown]
-# Take two lessons from this figure. For a small model, the activations are far larger than
-# everything else put together. And longer windows cost more memory even for the same number of
-# tokens, because every token keeps an attention weight for every position. The [next
-# chapter](18_attention_in_tiles.ipynb) gets rid of that term.
+# For our small model and this batch, the activations are far larger than the 16 bytes a parameter.
+# And longer sequences cost more memory even for the same number of tokens, because every token
+# keeps an attention weight for every position. The [next chapter](18_attention_in_tiles.ipynb) gets
+# rid of that term.
 #
 # ## 9. The same sums for real models
 #
-# Nothing in our formulas depends on the model being small. Let's apply them to the smallest GPT-2
-# [2], and to a model with the shape of Llama 2 7B [5].
+# Let's apply our formulas to the shapes of the smallest GPT-2 [2], and of Llama 2 7B [5].
 #
-# The real GPT-2 differs from ours in two small ways. It uses one matrix both as the token embedding
-# and as the last layer, and its dense layers have biases, $9d$ in each block. If we allow for
-# those, we should get its true size exactly.
-
-# %% tags=["nbval-check-output"]
-gpt2 = Shape(vocabulary=50_257, width=768, layers=12, heads=12, context=1024)
-seven_b = Shape(vocabulary=32_000, width=4096, layers=32, heads=32, context=4096)
-
-shared = gpt2.vocabulary * gpt2.width
-biases = 9 * gpt2.width * gpt2.layers
-d2l.expect("GPT-2's size", count_parameters(gpt2) - shared + biases, 124_439_808, rtol=0)
-print(f"GPT-2 has {count_parameters(gpt2) - shared + biases:,} parameters.")
-
-# %% [markdown]
-# Now for the cost of training. We go back to our own design, which shares no matrix, so at GPT-2's
-# shape it has 39 million more parameters. An NVIDIA H100 GPU has 80 GB of memory, and a peak of
-# 989,000 GFLOPS on 16-bit numbers. We assume an MFU of 40%. Large models keep their activations in
-# 16 bits, so those take 2 bytes each, but the total for each parameter is still 16 bytes, as
-# [chapter 21](21_sharding.ipynb) explains. We give the smaller model 10 billion tokens to read, and
-# the larger one the 2 trillion that Llama 2 read.
+# An NVIDIA H100 GPU has 80 GB of memory, and a peak of 989,000 GFLOPS on 16-bit numbers. We assume
+# an MFU of 40%. Large models keep their activations in 16 bits, so those take 2 bytes each, but the
+# total for each parameter is still 16 bytes ([chapter 21](21_sharding.ipynb)). We give the smaller
+# model 10 billion tokens to read, and the larger one the 2 trillion that Llama 2 read. (The real
+# GPT-2 has 124 million parameters, since its last layer reuses its token embedding.)
 #
 # **Predict:** does the 7B model fit on one H100? And how long would one H100 take to train it?
 
 # %% tags=["nbval-check-output"]
+gpt2 = Shape(vocabulary=50_257, width=768, layers=12, heads=12, context=1024)
+seven_b = Shape(vocabulary=32_000, width=4096, layers=32, heads=32, context=4096)
 H100_PEAK, MFU, DAY = 989e12, 0.4, 24 * 3600
 
 
@@ -1010,7 +870,7 @@ def costs(shape, tokens):
     return {
         "parameters (millions)": count_parameters(shape) / 1e6,
         "weights, gradients and Adam (GB)": 16 * count_parameters(shape) / 1e9,
-        "activations of one window (GB)": 2 * shape.context * activations_per_token(shape) / 1e9,
+        "activations of one sequence (GB)": 2 * shape.context * activations_per_token(shape) / 1e9,
         "FLOPs per token (billions)": flops_per_token(shape) / 1e9,
         "days on one H100": flops / (MFU * H100_PEAK) / DAY,
     }
@@ -1023,48 +883,33 @@ d2l.Table(rows, {"GPT-2's shape": ",.2f", "7B": ",.0f"})
 # %% [markdown]
 # A model of this GPT-2's size can read its 10 billion tokens in about six hours, on one GPU. The 7B
 # model would take more than seven years, and it could not even start: its weights, gradients and
-# optimizer state overflow the 80 GB before a single token arrives. It needs a few GPUs just to fit,
-# and hundreds to finish in a week.
+# optimizer state overflow the 80 GB before a single token arrives.
 #
 # Can we trust so simple an estimate? The makers of Llama 2 report that the 7B model took 184,320
 # hours of A100 GPUs, whose peak is 312,000 GFLOPS [5]. We can work out the MFU that this implies.
 
-# %% tags=["nbval-check-output"]
+# %%
 available = 184_320 * 3600 * 312e12
 print(f"Llama 2 7B trained at an MFU of about {flops_per_token(seven_b) * 2e12 / available:.0%}.")
-
-years_here = flops_per_token(seven_b) * 2e12 / (MFU * 100e9) / DAY / 365
-print(f"A laptop with a peak of 100 GFLOPS would need about {round(years_here, -3):,.0f} years.")
+d2l.recorded_on_a_gpu("17", quiet=True)
 
 # %% [markdown]
-# That MFU is in the usual range, so a formula that we checked on a laptop also accounts for a run
-# that cost twenty years of GPU time. [Chapter 20](20_scaling_laws.ipynb) asks how best to spend so
-# much compute, and [chapter 21](21_sharding.ipynb) how to fit such a model into memory.
-
-# %% [markdown] tags=["pytorch"]
-# **On a GPU.** Here is section 7's measurement for a GPU, with a GPT of 85 million parameters in
-# mixed precision. The last column is the MFU, against the peak that a large matrix product reaches
-# on that GPU. A `nan` means that the batch did not fit. The command `make gpu` records it, and the
-# next cell shows the record if there is one.
-
-# %% tags=["pytorch"]
-d2l.recorded_on_a_gpu("17")
+# That MFU is in the usual range, so the formula that we checked on a laptop gives a plausible
+# figure for a run that cost twenty years of GPU time. With a card of your own, `make gpu
+# CHAPTER=17` measures its MFU, and the cell above then shows it.
 
 # %% [markdown]
 # ## Where the frameworks differ
 #
 # | | PyTorch | MXNet | TensorFlow |
 # |:--|:--|:--|:--|
-# | A dense layer's matrix | (outputs, inputs) | (outputs, inputs) | (inputs, outputs) |
 # | Layer norm and GELU | one operator each | one operator each | built from several |
-# | The small number that layer norm adds to the variance | $10^{-5}$ | $10^{-5}$ | $10^{-3}$, so we set it |
 # | An embedding's gradient | a whole matrix | a whole matrix | only the rows that were used |
 # | Counting FLOPs | `FlopCounterMode` | read the forward graph | read the graph of both passes |
 #
 # ## Summary
 #
-# - A GPT predicts the next token at every position of a window. Its loss is in nats: $\ln V$ is a
-#   blind guess, and n-gram models give the scale below that.
+# - A GPT predicts the next token at every position of a sequence.
 # - Each block has causal attention, which moves information forwards between positions, and an MLP,
 #   which works on each position separately.
 # - It has about $12 L d^2$ parameters. Training takes $6N + 12 L T d$ FLOPs for each token, where
@@ -1073,8 +918,8 @@ d2l.recorded_on_a_gpu("17")
 #   each token in each block.
 # - MFU is the share of the machine's peak that a run achieves. Wider models reach a higher one.
 #
-# **Recipe: what will this run cost?** Paste the first cell. The second shows it at work, and
-# measures this machine's peak on the spot.
+# **Recipe: what will this run cost?** Copy the whole of the next code cell into your project. The
+# cell after it shows it at work, and measures this machine's peak on the spot.
 
 # %% tags=["pytorch", "recipe"]
 import time
@@ -1117,9 +962,9 @@ def plan(model, tables, tokens, peak, *, layers, width, context, mfu=0.3):
 with torch.device("meta"):  # shapes without numbers, so that a model of any size fits
     table = torch.nn.Embedding(81, 256)
     blocks = [torch.nn.TransformerEncoderLayer(256, 8, 1024) for _ in range(6)]
-    model = torch.nn.Sequential(table, *blocks, torch.nn.Linear(256, 81))
-costs = plan(model, [table.weight], 4e7, peak_flops(), layers=6, width=256, context=256)
-for name, value in costs.items():
+    network = torch.nn.Sequential(table, *blocks, torch.nn.Linear(256, 81))
+estimate = plan(network, [table.weight], 4e7, peak_flops(), layers=6, width=256, context=256)
+for name, value in estimate.items():
     print(f"{name}: {value:.3g}")
 
 # %% tags=["mxnet", "recipe"]
@@ -1165,13 +1010,13 @@ def plan(model, tables, tokens, peak, *, layers, width, context, mfu=0.3):
 
 
 # %% tags=["mxnet", "demo"]
-model = mx.gluon.nn.Sequential()  # a transformer's matrices, which are all that `plan` reads
-model.add(table := mx.gluon.nn.Embedding(81, 256))
+network = mx.gluon.nn.Sequential()  # a transformer's matrices, which are all that `plan` reads
+network.add(table := mx.gluon.nn.Embedding(81, 256))
 for inputs, outputs in [(256, 768), (256, 256), (256, 1024), (1024, 256)] * 6 + [(256, 81)]:
-    model.add(mx.gluon.nn.Dense(outputs, in_units=inputs))
-model.initialize()
-costs = plan(model, [table.weight], 4e7, peak_flops(), layers=6, width=256, context=256)
-for name, value in costs.items():
+    network.add(mx.gluon.nn.Dense(outputs, in_units=inputs))
+network.initialize()
+estimate = plan(network, [table.weight], 4e7, peak_flops(), layers=6, width=256, context=256)
+for name, value in estimate.items():
     print(f"{name}: {value:.3g}")
 
 # %% tags=["tensorflow", "recipe"]
@@ -1220,9 +1065,9 @@ x = table(tokens := keras.Input((256,), dtype="int32"))
 for _ in range(6):
     x = x + keras.layers.MultiHeadAttention(8, 32)(x, x, use_causal_mask=True)
     x = x + keras.layers.Dense(256)(keras.layers.Dense(1024, "gelu")(x))
-model = keras.Model(tokens, keras.layers.Dense(81)(x))
-costs = plan(model, [table.embeddings], 4e7, peak_flops(), layers=6, width=256, context=256)
-for name, value in costs.items():
+network = keras.Model(tokens, keras.layers.Dense(81)(x))
+estimate = plan(network, [table.embeddings], 4e7, peak_flops(), layers=6, width=256, context=256)
+for name, value in estimate.items():
     print(f"{name}: {value:.3g}")
 
 # %% [markdown]
@@ -1234,8 +1079,6 @@ for name, value in costs.items():
 # 3. A. Chowdhery and others (2022). [PaLM: scaling language modeling with
 #    Pathways](https://arxiv.org/abs/2204.02311). Its appendix defines MFU.
 # 4. V. Korthikanti and others (2022). [Reducing activation recomputation in large transformer
-#    models](https://arxiv.org/abs/2205.05198). It counts $34d + 5hT$ bytes for each token and
-#    block. That is our count at 2 bytes a number, plus the masks for *dropout*, a way to reduce
-#    overfitting that our model does without.
+#    models](https://arxiv.org/abs/2205.05198). It has a fuller count of the activations.
 # 5. H. Touvron and others (2023). [Llama 2: open foundation and fine-tuned chat
 #    models](https://arxiv.org/abs/2307.09288).

@@ -1,7 +1,7 @@
 # %% [markdown]
 # **1. Merge two halves.** A very long context can be shared between two devices. Each holds some of
 # the keys and values, and computes attention over those alone. For every query it returns an
-# output, and the log-sum-exp of its matches. Return the output and the log-sum-exp that attention
+# output, and the log-sum-exp of its scores. Return the output and the log-sum-exp that attention
 # over *all* the keys would give. The outputs are NumPy arrays of shape `(queries, size)`, and the
 # log-sum-exps have the shape `(queries, 1)`. A log-sum-exp may be 2,000 or more, where `np.exp`
 # overflows.
@@ -12,22 +12,20 @@ from scipy.special import logsumexp, softmax
 
 
 def judge_merge(answer, seed=None):
-    def attention_over(matches, values):
-        return softmax(matches, axis=1) @ values, logsumexp(matches, axis=1, keepdims=True)
+    def attention_over(scores, values):
+        return softmax(scores, axis=1) @ values, logsumexp(scores, axis=1, keepdims=True)
 
     rng = np.random.default_rng(seed)
     for offset in (0, 2000):
-        matches, values = rng.normal(offset, 2, (5, 12)), rng.normal(size=(12, 3))
-        first = attention_over(matches[:, :4], values[:4])
-        second = attention_over(matches[:, 4:], values[4:])
+        scores, values = rng.normal(offset, 2, (5, 12)), rng.normal(size=(12, 3))
+        first = attention_over(scores[:, :4], values[:4])
+        second = attention_over(scores[:, 4:], values[4:])
         with np.errstate(all="ignore"):
             got = answer(*first, *second)
         assert isinstance(got, tuple) and len(got) == 2, "it should return (output, log_sum)"
-        output, log_sum = attention_over(matches, values)
-        d2l.expect(f"for matches near {offset}, the output", got[0], output, atol=1e-8)
-        d2l.expect(
-            f"for matches near {offset}, the log-sum-exp", got[1], log_sum, rtol=0, atol=1e-6
-        )
+        output, log_sum = attention_over(scores, values)
+        d2l.expect(f"for scores near {offset}, the output", got[0], output, atol=1e-8)
+        d2l.expect(f"for scores near {offset}, the log-sum-exp", got[1], log_sum, rtol=0, atol=1e-6)
 
 
 # %% tags=["exercise"]
@@ -127,163 +125,143 @@ MISTAKES = {
 }
 
 # %% [markdown]
-# **3. Lab: the other big table.** Once attention is tiled, the largest tensor in a real language
-# model is often the *scores*: one for every token of the batch and every entry of the vocabulary.
-# For 8,192 tokens and a vocabulary of 128,000, that is 4 GB in `float32`, and its gradient is as
-# large again. (The lab of chapter 10 removed this table with gradients by hand. Here you
-# work with the framework's tensors, and may use its autograd.)
+# **3. Lab: a sliding window.** Tiles left the arithmetic quadratic. Many long-context models cure
+# that by letting each query see only the last `window` keys, its own included. Write this
+# **sliding-window attention**, for `q`, `k` and `v` of the usual shape, with the framework's
+# operations, so that autograd can differentiate it.
 #
-# The function below is the end of such a model. `x` holds a vector for each token, `W` is the last
-# layer's matrix, with a row for each entry of the vocabulary, and `y` holds the targets. It returns
-# the mean loss, and the gradients for `x` and `W`.
+# The judge checks the output and the gradients. Then it tries 4,096 tokens with a window of 128:
+#
+# - You may use at most **200 matrix products**, so work on tiles and not on single rows.
+# - Both passes together may take at most **half the memory of one full table**.
+# - You must skip the tiles outside the window, and not just mask them. To check, the judge fills
+#   the first 1,000 values with NaN. Your outputs from position 2,000 on must not notice.
+#
+# Draw the band in section 3's diagram first. Do you still need an online softmax?
 
 
-# %% tags=["pytorch"]
-def plain_loss(x, W, y):
-    x, W = x.detach().requires_grad_(), W.detach().requires_grad_()
-    loss = torch.nn.functional.cross_entropy(x @ W.T, y)
-    return (loss.detach(), *torch.autograd.grad(loss, (x, W)))
+# %% tags=["folded"]
+# The judge's slow reference, which takes one query at a time
+from functools import partial
+
+from scipy.special import softmax
 
 
-# %% tags=["mxnet"]
-def plain_loss(x, W, y):
-    x, W = x.detach(), W.detach()
-    x.attach_grad()
-    W.attach_grad()
-    with mx.autograd.record():
-        loss = -mx.npx.pick(mx.npx.log_softmax(mx.np.dot(x, W.T)), y).mean()
-    loss.backward()
-    return loss.detach(), x.grad, W.grad
+def row_by_row(q, k, v, window):
+    output = np.zeros_like(v)
+    for *head, i in np.ndindex(q.shape[:3]):
+        seen = (*head, slice(max(0, i + 1 - window), i + 1))
+        output[*head, i] = softmax(k[seen] @ q[*head, i] / q.shape[-1] ** 0.5) @ v[seen]
+    return output
 
-
-# %% tags=["tensorflow"]
-def plain_loss(x, W, y):
-    with tf.GradientTape() as tape:
-        tape.watch([x, W])
-        scores = tf.matmul(x, W, transpose_b=True)
-        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, scores))
-    return (loss, *tape.gradient(loss, [x, W]))
-
-
-# %% [markdown]
-# Profile it with `d2l.profile`, on random inputs with 3,000 tokens, a width of 16 and a vocabulary
-# of 4,000. Then write a version that returns the same three results, and whose peak memory there is
-# less than **a quarter of one table of scores**. It has to work for any number of tokens, and for
-# scores that are large. Which way should you cut the table, so that you need no online softmax? Try
-# several sizes of tile, and see what each costs in time.
 
 # %% tags=["judge"]
 # The judge of exercise 3
-import tracemalloc
-
-
-def judge_lean(answer, seed=None):
+def judge_window(answer, seed=None):
     rng = np.random.default_rng(seed)
-    for tokens, entries, scale in [(301, 50, 40), (3000, 4000, 1)]:
-        x, W = rng.normal(0, scale, (tokens, 16)), rng.normal(size=(entries, 16))
-        inputs = [d2l.to_tensor(array) for array in (x, W, rng.integers(entries, size=tokens))]
-        tracemalloc.start()  # NumPy's arrays count too
-        try:
-            got = answer(*inputs)
-            in_numpy = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-        assert isinstance(got, tuple) and len(got) == 3, "it should return three results"
-        names = ["the loss", "the gradient for x", "the gradient for W"]
-        for name, yours, want in zip(names, got, plain_loss(*inputs), strict=True):
-            slack = 1e-3 * np.abs(d2l.to_numpy(want)).max()
-            d2l.expect(f"with {tokens} tokens, {name}", yours, want, atol=slack)
-    peak = d2l.profile(lambda: answer(*inputs), warmup=0).peak_bytes
-    if peak is None:
-        raise RuntimeError("memory is not being counted: restart the kernel, and run from the top")
-    share = max(peak, in_numpy) / (4 * tokens * entries)
-    assert share < 0.25, f"its peak memory is {share:.2f} times one table of scores"
+    for length, window in [(5, 9), (300, int(rng.integers(2, 100))), (290, 150)]:
+        *qkv, g = arrays = rng.normal(size=(4, 1, 2, length, 8))
+        tensors, case = [*map(d2l.to_tensor, arrays)], f"for {length} tokens and window {window}"
+        d2l.expect(f"{case}, it", answer(*tensors[:3], window), row_by_row(*qkv, window), atol=1e-4)
+        _, *grads = both_passes(lambda *qkv, w=window: answer(*qkv, w), *tensors)
+        nudge = 1e-6 * rng.normal(size=np.shape(qkv))
+        change = (g * (row_by_row(*(qkv + nudge), window) - row_by_row(*qkv, window))).sum()
+        predicted = (nudge * [d2l.to_numpy(grad) for grad in grads]).sum()
+        d2l.expect(f"{case}, the change that its gradients predict", predicted, change, atol=1e-8)
+
+    arrays, got = rng.normal(size=(3, 1, 1, 4096, 4)), []
+    arrays[2, :, :, :1000] = np.nan
+    tensors = [*map(d2l.to_tensor, arrays)]
+    profile = d2l.profile(lambda: got.append(d2l.to_numpy(answer(*tensors, 128))), warmup=0)
+    want = row_by_row(*arrays[..., 1800:, :], 128)[:, :, 200:]
+    assert np.isfinite(got[-1][:, :, 2000:]).all(), "it reads values far outside the window"
+    d2l.expect("for 4,096 tokens, it", got[-1][:, :, 2000:], want, atol=1e-4)
+    marks = ("mm", "dot", "MatMul", "Einsum", "attention_for_cpu")
+    calls = sum(n for op, (n, _) in profile.operators.items() if any(m in op for m in marks))
+    assert 0 < calls <= 200, f"it uses {calls} of the framework's matrix products"
+    passes = partial(both_passes, lambda *qkv: answer(*qkv, 128), *tensors, tensors[0])
+    share = d2l.profile(passes, warmup=0).peak_bytes / (4 * 4096**2)
+    assert share <= 0.5, f"its peak memory is {share:.2f} times that of a full table"
 
 
 # %% tags=["exercise", "lab"]
-def lean_loss(x, W, y):
+def windowed_attention(q, k, v, window):
     raise NotImplementedError
 
 
-d2l.check(lean_loss, judge_lean)
+d2l.check(windowed_attention, judge_window)
 
 # %% [markdown] tags=["solution"]
-# Each token's softmax runs along its own row of scores, so cut the table into tiles of whole rows.
-# Then every tile is a small problem of the same kind, and `plain_loss` can solve it.
+# A tile of queries needs the keys from `window - 1` places before its first query, up to its last.
+# That is a short stretch, however long the sequence is. So we take it whole, and an ordinary
+# softmax will do. The mask cuts off two corners: the future, and what is too far behind.
 #
-# The loss is the end of the model, so we can run a tile's backward pass straight after its forward
-# pass, and nothing has to be recomputed. Take care with the weighting. Each tile returns a *mean*
-# over its own tokens, and the last tile may be short, so multiply each result by the tile's share
-# of the tokens. The gradients for `x` belong to different rows, and are joined. The gradients for
-# `W` all belong to the same matrix, and are added.
-#
-# Very small tiles are slow, because each of them has to read all of `W` and add up a gradient of
-# the same size.
+# Both the time and the memory now grow as $T$, even when autograd keeps every tile. The price is
+# that this is a different model, and no longer an exact rewriting. A position reaches further back
+# only through the blocks below it, each of which adds one window.
 
 
-# %% tags=["pytorch", "solution"]
-def lean_loss(x, W, y, tile=100):
-    loss, grads_x, grad_W = 0.0, [], 0.0
-    for start in range(0, len(y), tile):
-        rows = slice(start, start + tile)
-        share = len(y[rows]) / len(y)
-        tile_loss, tile_grad_x, tile_grad_W = plain_loss(x[rows], W, y[rows])
-        loss += share * tile_loss
-        grads_x.append(share * tile_grad_x)
-        grad_W += share * tile_grad_W
-    return loss, torch.cat(grads_x), grad_W
+# %% tags=["pytorch", "solution", "nbval-check-output"]
+def windowed_attention(q, k, v, window, tile=128):
+    length, size = q.shape[-2:]
+    outputs = []
+    for start in range(0, length, tile):
+        end, first = min(start + tile, length), max(0, start - window + 1)
+        behind = np.arange(start, end)[:, None] - np.arange(first, end)
+        mask = d2l.to_tensor(np.where((behind >= 0) & (behind < window), 0, -1e9))
+        queries = q[:, :, start:end] * size**-0.5
+        scores = queries @ k[:, :, first:end].mT
+        outputs.append(torch.softmax(scores + mask, dim=-1) @ v[:, :, first:end])
+    return torch.cat(outputs, dim=2)
 
 
-# %% tags=["mxnet", "solution"]
-def lean_loss(x, W, y, tile=100):
-    loss, grads_x, grad_W = 0.0, [], 0.0
-    for start in range(0, len(y), tile):
-        rows = slice(start, start + tile)
-        share = len(y[rows]) / len(y)
-        tile_loss, tile_grad_x, tile_grad_W = plain_loss(x[rows], W, y[rows])
-        loss += share * tile_loss
-        grads_x.append(share * tile_grad_x)
-        grad_W += share * tile_grad_W
-        mx.npx.waitall()  # or MXNet would start on the next tiles before it frees this one
-    return loss, mx.np.concatenate(grads_x), grad_W
+d2l.check(windowed_attention, judge_window, strict=True)
 
 
-# %% tags=["tensorflow", "solution"]
-def lean_loss(x, W, y, tile=100):
-    loss, grads_x, grad_W = 0.0, [], 0.0
-    for start in range(0, len(y), tile):
-        rows = slice(start, start + tile)
-        share = len(y[rows]) / len(y)
-        tile_loss, tile_grad_x, tile_grad_W = plain_loss(x[rows], W, y[rows])
-        loss += share * tile_loss
-        grads_x.append(share * tile_grad_x)
-        grad_W += share * tile_grad_W
-    return loss, tf.concat(grads_x, axis=0), grad_W
+# %% tags=["mxnet", "solution", "nbval-check-output"]
+def windowed_attention(q, k, v, window, tile=128):
+    length, size = q.shape[-2:]
+    outputs = []
+    for start in range(0, length, tile):
+        end, first = min(start + tile, length), max(0, start - window + 1)
+        behind = np.arange(start, end)[:, None] - np.arange(first, end)
+        mask = d2l.to_tensor(np.where((behind >= 0) & (behind < window), 0, -1e9))
+        queries = q[:, :, start:end] * size**-0.5
+        scores = mx.npx.batch_dot(queries, k[:, :, first:end], transpose_b=True)
+        outputs.append(mx.npx.batch_dot(mx.npx.softmax(scores + mask), v[:, :, first:end]))
+    return mx.np.concatenate(outputs, axis=2)
 
 
-# %% tags=["solution", "nbval-check-output"]
-d2l.check(lean_loss, judge_lean, strict=True)
+d2l.check(windowed_attention, judge_window, strict=True)
 
-# %% tags=["solution"]
-x, W = (d2l.to_tensor(rng.normal(size=(rows, 16))) for rows in (LAB_TOKENS, 4000))
-y = d2l.to_tensor(rng.integers(4000, size=LAB_TOKENS))
-rows = []
-for tile in (30, 100, 1000, 3000):
-    peak = d2l.profile(lambda tile=tile: lean_loss(x, W, y, tile)).peak_bytes
-    timing = d2l.benchmark(lambda tile=tile: lean_loss(x, W, y, tile), BUDGET / 2, min_repeats=3)
-    rows.append({"tile": tile, "peak memory (MB)": peak / 1e6, "time (ms)": timing.median * 1e3})
-d2l.Table(rows, {"peak memory (MB)": ".1f", "time (ms)": ".0f"})
+
+# %% tags=["tensorflow", "solution", "nbval-check-output"]
+def windowed_attention(q, k, v, window, tile=128):
+    length, size = q.shape[-2:]
+    outputs = []
+    for start in range(0, length, tile):
+        end, first = min(start + tile, length), max(0, start - window + 1)
+        behind = np.arange(start, end)[:, None] - np.arange(first, end)
+        mask = d2l.to_tensor(np.where((behind >= 0) & (behind < window), 0, -1e9))
+        queries = q[:, :, start:end] * size**-0.5
+        scores = tf.matmul(queries, k[:, :, first:end], transpose_b=True)
+        outputs.append(tf.nn.softmax(scores + mask) @ v[:, :, first:end])
+    return tf.concat(outputs, axis=2)
+
+
+d2l.check(windowed_attention, judge_window, strict=True)
 
 # %% tags=["hidden"]
-inputs = [d2l.to_tensor(values) for values in ([[1.0, -2.0]], [[0.5, 1.0], [2.0, 0.0]], [1])]
-for got, want in zip(lean_loss(*inputs), plain_loss(*inputs), strict=True):
-    d2l.expect("for a single token, a result", got, want, atol=1e-5)
+q, k, v = (d2l.to_tensor(x) for x in np.random.default_rng(5).normal(size=(3, 2, 1, 7, 4)))
+d2l.expect("with a window of 1, the output", windowed_attention(q, k, v, 1), v, atol=1e-6)
 
 # %% tags=["mistakes"]
 MISTAKES = {
-    "gives the short tile a full share": ("len(y[rows]) / len(y)", "tile / len(y)"),
-    "keeps only the last gradient": ("grad_W += ", "grad_W = "),
-    "has one huge tile": ("tile=100", "tile=5000"),
+    "masks the old tiles without skipping them": ("max(0, start - window + 1)", "0"),
+    "sees one key too many": ("behind < window", "behind <= window"),
+    "stays inside its own tile": ("max(0, start - window + 1)", "start"),
+    "takes a few rows at a time": ("tile=128", "tile=16"),
+    "has one huge tile": ("tile=128", "tile=5000"),
 }
 
 # %% [markdown]

@@ -7,20 +7,15 @@
 # ---
 
 # %% [markdown]
-# Attention compares every position with every earlier one. For a window of text with a length of
-# $T$ tokens, which is also called a context of $T$, that makes a table of $T \times T$ numbers, for
-# every head of every block. At a few thousand tokens, these tables are larger than everything else
-# in the model put together.
+# Attention compares every position with every earlier one. For a sequence of $T$ tokens, that makes
+# a table of $T \times T$ numbers, for every head of every block. At a few thousand tokens, these
+# tables are larger than everything else in the model put together.
 #
 # Yet nobody wants the table itself. It is made, used for one weighted sum, and never looked at
 # again. In this chapter you compute exactly the same result, and the same gradients, while holding
 # only one small **tile** of the table at a time. This is the idea behind **FlashAttention**, which
 # almost every large language model now uses. Then you remove a second kind of waste, which appears
 # when a model writes text, with the **KV cache**.
-#
-# The two ideas are opposites. The first throws results away and computes them again, to save
-# memory. The second keeps results, to save computing them again. By the end you will know why each
-# is right in its place.
 #
 # **You need:** attention and the GPT from [chapter 17](17_counting_a_transformer.ipynb), and the
 # idea from [chapter 01](01_vectorization_and_caches.ipynb) that fetching a number can cost more
@@ -57,16 +52,15 @@ os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that TensorFlow counts the
 
 # %% tags=["setup"]
 # Sized for a two-core laptop. With more time, try the larger value beside each.
-LENGTHS = [512, 1024, 2048, 4096]  # tokens in a window; larger: up to 16384
+LENGTHS = [512, 1024, 2048, 4096]  # tokens in a sequence; larger: up to 16384
 HEADS, SIZE = 2, 64  # attention heads, and m: the numbers in each query, key and value
 TILE = 512  # positions along each side of a tile
 NEW_TOKENS = 12  # to sample in section 7; larger: 200
-GPT_LENGTH = 2048  # tokens that the whole GPT reads
-LAB_TOKENS = 3000  # on which the lab's solution is timed
+GPT_LENGTH = 2048  # the context of section 7's GPT
 BUDGET = 0.2  # seconds spent on each timing
 SEED = 0
 if d2l.QUICK:  # only under `make test`, so you can ignore it
-    LENGTHS, TILE, NEW_TOKENS, GPT_LENGTH, LAB_TOKENS, BUDGET = [256, 512], 128, 3, 256, 90, 0.01
+    LENGTHS, TILE, NEW_TOKENS, GPT_LENGTH, BUDGET = [256, 512], 128, 3, 256, 0.01
 
 d2l.set_style()
 rng = np.random.default_rng(SEED)
@@ -75,9 +69,9 @@ rng = np.random.default_rng(SEED)
 # ## 1. A table that grows as the square
 #
 # Here is chapter 17's attention again. Each position $i$ has a query $q_i$, a key $k_i$ and a value
-# $v_i$, which are vectors of size $m$. The **match** $s_{ij}$ says how well query $i$ fits key $j$.
-# A softmax turns each position's matches into **attention weights** $p_{ij}$, and the output $o_i$
-# is the weighted mean of the values:
+# $v_i$, which are vectors of size $m$. The **attention score** $s_{ij}$ says how well query $i$
+# fits key $j$. A softmax turns each position's scores into **attention weights** $p_{ij}$, and the
+# output $o_i$ is the weighted mean of the values:
 #
 # $$s_{ij} = \frac{q_i \cdot k_j}{\sqrt m}, \qquad p_{ij} = \frac{e^{s_{ij}}}{\sum_{l \le i} e^{s_{il}}}, \qquad o_i = \sum_{j \le i} p_{ij}\, v_j.$$
 #
@@ -107,11 +101,10 @@ plain_attention = attend
 # %% [markdown]
 # Training needs the backward pass too. It starts from `grad_output`, the gradient of the loss with
 # respect to attention's output, and it produces the gradients for `q`, `k` and `v`. The next
-# function runs both passes of any version of attention. We feed it random numbers, since their
-# values make no difference to time or memory.
+# function runs both passes of any version of attention.
 
 
-# %% tags=["pytorch"]
+# %% tags=["pytorch", "setup"]
 def both_passes(attention, q, k, v, grad_output):
     """The output, and the gradients for q, k and v."""
     q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
@@ -119,7 +112,7 @@ def both_passes(attention, q, k, v, grad_output):
     return [output.detach(), *torch.autograd.grad(output, (q, k, v), grad_output)]
 
 
-# %% tags=["mxnet"]
+# %% tags=["mxnet", "setup"]
 def both_passes(attention, q, k, v, grad_output):
     """The output, and the gradients for q, k and v."""
     q, k, v = (x.detach() for x in (q, k, v))
@@ -131,7 +124,7 @@ def both_passes(attention, q, k, v, grad_output):
     return [output, q.grad, k.grad, v.grad]
 
 
-# %% tags=["tensorflow"]
+# %% tags=["tensorflow", "setup"]
 def both_passes(attention, q, k, v, grad_output):
     """The output, and the gradients for q, k and v."""
     with tf.GradientTape() as tape:
@@ -140,9 +133,17 @@ def both_passes(attention, q, k, v, grad_output):
     return [output, *tape.gradient(output, [q, k, v], output_gradients=grad_output)]
 
 
-# %%
+# %% [markdown]
+# At a length of 4,096, the queries of our two heads are $2 \cdot 4096 \cdot 64$ numbers of 4 bytes,
+# which is 2 MB. Their table of scores is $2 \cdot 4096 \cdot 4096$ numbers, which is 134 MB.
+#
+# Let's measure the peak memory of both passes, on random inputs.
+
+
+# %% tags=["folded"]
+# Define random_inputs(length) and peak_megabytes(attention, inputs), and measure
 def random_inputs(length):
-    """q, k, v and grad_output, for a batch of one window."""
+    """q, k, v and grad_output, for a batch of one sequence."""
     return [d2l.to_tensor(rng.normal(size=(1, HEADS, length, SIZE))) for _ in range(4)]
 
 
@@ -152,18 +153,7 @@ def peak_megabytes(attention, inputs):
 
 
 inputs = {length: random_inputs(length) for length in LENGTHS}
-
-# %% [markdown]
-# At a length of 4,096, the queries of our two heads are $2 \cdot 4096 \cdot 64$ numbers of 4 bytes,
-# which is 2 MB. Their table of matches is $2 \cdot 4096 \cdot 4096$ numbers, which is 134 MB.
-#
-# **Predict:** when the length doubles, what happens to the peak memory?
-
-# %%
 plain_memory = [peak_megabytes(plain_attention, inputs[length]) for length in LENGTHS]
-
-# %% tags=["folded"]
-# Show the memory at each length
 rows = [
     {
         "length": length,
@@ -178,18 +168,16 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ",.1f"))
 
 # %% [markdown]
 # Twice the length takes about four times the memory. The peak is several tables' worth, because the
-# matches, the attention weights and their gradients are all of that size.
+# scores, the attention weights and their gradients are all of that size.
 #
-# And this is a small case. The 7B model of chapter 17 has 32 blocks of 32 heads, and keeps the
-# attention weights of all of them until the backward pass. At a context of 32,768 tokens and 2
-# bytes a number, that would be $32 \cdot 32 \cdot 32768^2 \cdot 2$ bytes, or 2,200 GB, for a single
-# window. A large GPU has 80.
+# The 7B model of chapter 17 has 32 blocks of 32 heads, and would keep a table for each. For one
+# sequence of 32,768 tokens, at 2 bytes a number, that is 2,200 GB. A large GPU has 80.
 #
 # ## 2. A softmax that can be done in pieces
 #
 # In chapter 01 we multiplied two matrices tile by tile. That was easy, because a matrix product is
 # only sums, and a sum can be added up in any number of pieces. Attention has a softmax between its
-# two products, and the softmax seems to need a whole row of matches at once, for two reasons.
+# two products, and the softmax seems to need a whole row of scores at once, for two reasons.
 #
 # The first is the denominator, which is a sum over the whole row. That one is not serious. We can
 # keep two running sums, and divide at the very end. Let's look at a single query, and drop its
@@ -197,10 +185,10 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ",.1f"))
 #
 # $$o = \frac{u}{z}, \qquad u = \sum_j e^{s_j} v_j, \qquad z = \sum_j e^{s_j}.$$
 #
-# The second is overflow. A `float32` cannot hold $e^{89}$, and matches that large do occur. So
-# every real softmax first subtracts the largest match, $a$. This multiplies both $u$ and $z$ by
+# The second is overflow. A `float32` cannot hold $e^{89}$, and scores that large do occur. So
+# every real softmax first subtracts the largest score, $a$. This multiplies both $u$ and $z$ by
 # $e^{-a}$, which leaves their ratio alone, and now no power is larger than $e^0 = 1$. But how can
-# we subtract the largest match before we have seen them all?
+# we subtract the largest score before we have seen them all?
 #
 # The answer is to subtract the largest *so far*, and to put things right when a larger one arrives
 # [1]. Suppose that our sums were made with the maximum $a$, and that the next piece of the row
@@ -209,31 +197,31 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ",.1f"))
 #
 # $$e^{s_j - a'} = e^{a - a'} \cdot e^{s_j - a}.$$
 #
-# So one multiplication corrects a whole sum, and we never need the old matches again. With $j$
+# So one multiplication corrects a whole sum, and we never need the old scores again. With $j$
 # running over the new piece only,
 #
 # $$z' = e^{a - a'} z + \sum_j e^{s_j - a'}, \qquad u' = e^{a - a'} u + \sum_j e^{s_j - a'} v_j.$$
 #
-# This is called the **online softmax**. For example, let the first piece hold the matches 1 and 2.
+# This is called the **online softmax**. For example, let the first piece hold the scores 1 and 2.
 # Then $a = 2$ and $z = e^{-1} + e^0 = 1.368$. The second piece holds 4 and 3, so $a' = 4$. We
 # shrink the old sum by $e^{2 - 4} = 0.135$, and add the new terms:
 # $z' = 0.185 + e^0 + e^{-1} = 1.553$. Here is the same example in NumPy, where `top` is $a$,
 # `total` is $z$ and `found` is $u$.
 
 # %% tags=["nbval-check-output"]
-matches, values = np.array([1.0, 2.0, 4.0, 3.0]), np.array([10.0, 20.0, 30.0, 40.0])
+scores, values = np.array([1.0, 2.0, 4.0, 3.0]), np.array([10.0, 20.0, 30.0, 40.0])
 
 top, total, found = -np.inf, 0.0, 0.0
 for piece in (slice(0, 2), slice(2, 4)):
-    new_top = max(top, matches[piece].max())
+    new_top = max(top, scores[piece].max())
     shrink = np.exp(top - new_top)
-    powers = np.exp(matches[piece] - new_top)
+    powers = np.exp(scores[piece] - new_top)
     total = shrink * total + powers.sum()
     found = shrink * found + powers @ values[piece]
     top = new_top
     print(f"largest so far {top:.0f}, total {total:.3f}, output so far {found / total:.3f}")
 
-all_at_once = np.exp(matches) @ values / np.exp(matches).sum()
+all_at_once = np.exp(scores) @ values / np.exp(scores).sum()
 d2l.expect("the output", found / total, all_at_once)
 print(f"The ordinary softmax gives {all_at_once:.3f}.")
 
@@ -242,22 +230,21 @@ print(f"The ordinary softmax gives {all_at_once:.3f}.")
 #
 # ## 3. The forward pass in tiles
 #
-# Now we do this for many queries at once. We cut the queries into runs of consecutive positions,
-# and the keys and values likewise. A run of queries and a run of keys meet in one square tile of
-# the table, so we call the runs tiles too. For each tile of queries, we walk through the tiles of
-# keys, and update the three running quantities.
+# Now we do this for many queries at once. We cut the queries, the keys and the values into tiles of
+# consecutive positions. For each tile of queries, we walk through the tiles of keys, and update the
+# three running quantities.
 
 # %% [markdown]
-# ![The table of matches, cut into four by four tiles. Only one tile is in memory, and it updates
+# ![The table of scores, cut into four by four tiles. Only one tile is in memory, and it updates
 # the running maximum, sum and weighted values of its queries. The six tiles above the diagonal are
 # skipped, and those on the diagonal are half masked.](../figures/18_tiles.svg)
 
 # %% [markdown]
 # The picture shows a bonus. The tiles above the diagonal lie wholly in the future, so we can skip
-# them. Plain attention computes those matches, and then masks them. Only the tiles *on* the
+# them. Plain attention computes those scores, and then masks them. Only the tiles *on* the
 # diagonal still need a mask.
 #
-# First, two helpers: one cuts a tensor into tiles, and the other computes the matches of one tile.
+# First, two helpers: one cuts a tensor into tiles, and the other computes the scores of one tile.
 
 
 # %% tags=["pytorch"]
@@ -265,12 +252,12 @@ def cut(x, tile):
     return x.split(tile, dim=2)
 
 
-def tile_matches(q_tile, k_tile, on_diagonal):
+def tile_scores(q_tile, k_tile, on_diagonal):
     rows, size = q_tile.shape[-2:]
-    matches = (q_tile * size**-0.5) @ k_tile.mT  # .mT swaps the last two axes
+    scores = (q_tile * size**-0.5) @ k_tile.mT  # .mT swaps the last two axes
     if on_diagonal:
-        matches += torch.full((rows, rows), -torch.inf).triu(1)
-    return matches
+        scores += torch.full((rows, rows), -torch.inf).triu(1)
+    return scores
 
 
 # %% tags=["mxnet"]
@@ -278,12 +265,12 @@ def cut(x, tile):
     return [x[:, :, start : start + tile] for start in range(0, x.shape[2], tile)]
 
 
-def tile_matches(q_tile, k_tile, on_diagonal):
+def tile_scores(q_tile, k_tile, on_diagonal):
     rows, size = q_tile.shape[-2:]
-    matches = mx.npx.batch_dot(q_tile * size**-0.5, k_tile, transpose_b=True)
+    scores = mx.npx.batch_dot(q_tile * size**-0.5, k_tile, transpose_b=True)
     if on_diagonal:
-        matches = matches + d2l.to_tensor(np.triu(np.full((rows, rows), -1e9), 1))
-    return matches
+        scores = scores + d2l.to_tensor(np.triu(np.full((rows, rows), -1e9), 1))
+    return scores
 
 
 def row_sums(x):
@@ -296,12 +283,12 @@ def cut(x, tile):
     return [x[:, :, start : start + tile] for start in range(0, x.shape[2], tile)]
 
 
-def tile_matches(q_tile, k_tile, on_diagonal):
+def tile_scores(q_tile, k_tile, on_diagonal):
     rows, size = q_tile.shape[-2:]
-    matches = tf.matmul(q_tile * size**-0.5, k_tile, transpose_b=True)
+    scores = tf.matmul(q_tile * size**-0.5, k_tile, transpose_b=True)
     if on_diagonal:
-        matches += np.triu(np.full((rows, rows), -np.inf, np.float32), 1)
-    return matches
+        scores += np.triu(np.full((rows, rows), -np.inf, np.float32), 1)
+    return scores
 
 
 # %% [markdown]
@@ -318,10 +305,10 @@ def tiled_forward(q, k, v, tile=TILE):
     for i in range(len(qs)):
         top, total, found = torch.tensor(-torch.inf), 0.0, 0.0
         for j in range(i + 1):
-            matches = tile_matches(qs[i], ks[j], on_diagonal=i == j)
-            new_top = torch.maximum(top, matches.amax(dim=-1, keepdim=True))
+            scores = tile_scores(qs[i], ks[j], on_diagonal=i == j)
+            new_top = torch.maximum(top, scores.amax(dim=-1, keepdim=True))
             shrink = torch.exp(top - new_top)
-            powers = torch.exp(matches - new_top)
+            powers = torch.exp(scores - new_top)
             total = shrink * total + powers.sum(dim=-1, keepdim=True)
             found = shrink * found + powers @ vs[j]
             top = new_top
@@ -337,10 +324,10 @@ def tiled_forward(q, k, v, tile=TILE):
     for i in range(len(qs)):
         top, total, found = -1e30, 0.0, 0.0
         for j in range(i + 1):
-            matches = tile_matches(qs[i], ks[j], on_diagonal=i == j)
-            new_top = mx.np.maximum(top, matches.max(axis=-1, keepdims=True))
+            scores = tile_scores(qs[i], ks[j], on_diagonal=i == j)
+            new_top = mx.np.maximum(top, scores.max(axis=-1, keepdims=True))
             shrink = mx.np.exp(top - new_top)
-            powers = mx.np.exp(matches - new_top)
+            powers = mx.np.exp(scores - new_top)
             total = shrink * total + row_sums(powers)
             found = shrink * found + mx.npx.batch_dot(powers, vs[j])
             top = new_top
@@ -356,10 +343,10 @@ def tiled_forward(q, k, v, tile=TILE):
     for i in range(len(qs)):
         top, total, found = -np.inf, 0.0, 0.0
         for j in range(i + 1):
-            matches = tile_matches(qs[i], ks[j], on_diagonal=i == j)
-            new_top = tf.maximum(top, tf.reduce_max(matches, axis=-1, keepdims=True))
+            scores = tile_scores(qs[i], ks[j], on_diagonal=i == j)
+            new_top = tf.maximum(top, tf.reduce_max(scores, axis=-1, keepdims=True))
             shrink = tf.exp(top - new_top)
-            powers = tf.exp(matches - new_top)
+            powers = tf.exp(scores - new_top)
             total = shrink * total + tf.reduce_sum(powers, axis=-1, keepdims=True)
             found = shrink * found + powers @ vs[j]
             top = new_top
@@ -370,7 +357,7 @@ def tiled_forward(q, k, v, tile=TILE):
 
 # %% [markdown]
 # We test it on a length that the tiles don't divide evenly. We also try queries a hundred times too
-# large, whose matches would overflow a careless softmax.
+# large, whose scores would overflow a careless softmax.
 
 # %% tags=["nbval-check-output"]
 q, k, v, grad_output = random_inputs(100)
@@ -380,7 +367,7 @@ for tile in (7, 32, 100):
 
 huge = 100 * q
 d2l.expect("the output", tiled_forward(huge, k, v, 32)[0], plain_attention(huge, k, v), atol=1e-3)
-print("huge matches: no overflow")
+print("huge scores: no overflow")
 
 # %% [markdown]
 # ## 4. The backward pass, by recomputing
@@ -400,14 +387,14 @@ for length in LENGTHS[-2:]:
     print(f"length {length:,}: {peak_megabytes(tiled_forward_only, inputs[length]):.0f} MB")
 
 # %% [markdown]
-# It is less than plain attention's, but it still grows much faster than the length. To be able to
-# go backwards, the framework keeps the intermediate results of every tile, and so the lower half of
-# the table is in memory again, only in pieces. To get the saving, we have to write the backward
-# pass ourselves.
+# It is less than plain attention's, but twice the length still takes about three times the memory.
+# To be able to go backwards, the framework keeps the intermediate results of every tile, and so the
+# lower half of the table is in memory again, only in pieces. To get the saving, we have to write
+# the backward pass ourselves.
 #
 # The plan is to keep no attention weights at all, and to **recompute** each tile of them when the
 # backward pass needs it, as [chapter 08](08_memory_and_precision.ipynb) did with whole blocks. This
-# is why we saved the log-sum-exp $c_i$. With it, a weight depends only on its own match, and needs
+# is why we saved the log-sum-exp $c_i$. With it, a weight depends only on its own score, and needs
 # no running sums:
 #
 # $$p_{ij} = e^{s_{ij} - c_i}.$$
@@ -418,23 +405,22 @@ for length in LENGTHS[-2:]:
 # **The weighted mean.** Value $v_j$ went into the output of every position $i \ge j$, with the
 # weight $p_{ij}$. So its gradient is $\sum_i p_{ij}\, g_i$.
 #
-# **The softmax.** Raising the match $s_{ij}$ a little gives $v_j$ more weight, at the expense of
+# **The softmax.** Raising the score $s_{ij}$ a little gives $v_j$ more weight, at the expense of
 # all the values. So it moves the output from where it is towards $v_j$. To see this exactly, take
-# section 2's $o = u / z$. The match $s_j$ appears in one term of each sum, so
+# section 2's $o = u / z$. The score $s_j$ appears in one term of each sum, so
 # $\partial u / \partial s_j = e^{s_j} v_j$ and $\partial z / \partial s_j = e^{s_j}$. The quotient
 # rule gives
 #
 # $$\frac{\partial o}{\partial s_j} = \frac{e^{s_j} v_j}{z} - \frac{u\, e^{s_j}}{z^2} = p_j\, (v_j - o).$$
 #
-# The gradient for the match, which we call $r_{ij}$, is the dot product of that with $g_i$:
+# The gradient for the score, which we call $r_{ij}$, is the dot product of that with $g_i$:
 #
 # $$r_{ij} = p_{ij}\, (g_i \cdot v_j - g_i \cdot o_i).$$
 #
-# This is a piece of luck. The only part that involves the rest of the row is $g_i \cdot o_i$, a
-# single number for each query, and we can compute it before the loops begin. The code calls it
-# `baseline`.
+# The only part that involves the rest of the row is $g_i \cdot o_i$, a single number for each
+# query, and we can compute it before the loops begin. The code calls it `baseline`.
 #
-# **The match.** Since $s_{ij} = q_i \cdot k_j / \sqrt m$, the gradient for $q_i$ is
+# **The score.** Since $s_{ij} = q_i \cdot k_j / \sqrt m$, the gradient for $q_i$ is
 # $\sum_j r_{ij} k_j / \sqrt m$, and the gradient for $k_j$ is $\sum_i r_{ij} q_i / \sqrt m$.
 #
 # All three gradients are plain sums, so each tile simply adds its share.
@@ -448,11 +434,11 @@ def tiled_backward(q, k, v, output, log_sum, grad_output, tile=TILE):
     grad_q, grad_k, grad_v = ([0.0] * len(qs) for _ in range(3))
     for i in range(len(qs)):
         for j in range(i + 1):
-            weights = torch.exp(tile_matches(qs[i], ks[j], on_diagonal=i == j) - log_sums[i])
-            grad_matches = weights * (gs[i] @ vs[j].mT - baselines[i])
+            weights = torch.exp(tile_scores(qs[i], ks[j], on_diagonal=i == j) - log_sums[i])
+            grad_scores = weights * (gs[i] @ vs[j].mT - baselines[i])
             grad_v[j] += weights.mT @ gs[i]
-            grad_q[i] += grad_matches @ ks[j]
-            grad_k[j] += grad_matches.mT @ qs[i]
+            grad_q[i] += grad_scores @ ks[j]
+            grad_k[j] += grad_scores.mT @ qs[i]
     grad_q, grad_k, grad_v = (torch.cat(tiles, dim=2) for tiles in (grad_q, grad_k, grad_v))
     scale = q.shape[-1] ** -0.5
     return scale * grad_q, scale * grad_k, grad_v
@@ -467,11 +453,11 @@ def tiled_backward(q, k, v, output, log_sum, grad_output, tile=TILE):
     product = mx.npx.batch_dot
     for i in range(len(qs)):
         for j in range(i + 1):
-            weights = mx.np.exp(tile_matches(qs[i], ks[j], on_diagonal=i == j) - log_sums[i])
-            grad_matches = weights * (product(gs[i], vs[j], transpose_b=True) - baselines[i])
+            weights = mx.np.exp(tile_scores(qs[i], ks[j], on_diagonal=i == j) - log_sums[i])
+            grad_scores = weights * (product(gs[i], vs[j], transpose_b=True) - baselines[i])
             grad_v[j] += product(weights, gs[i], transpose_a=True)
-            grad_q[i] += product(grad_matches, ks[j])
-            grad_k[j] += product(grad_matches, qs[i], transpose_a=True)
+            grad_q[i] += product(grad_scores, ks[j])
+            grad_k[j] += product(grad_scores, qs[i], transpose_a=True)
     grad_q, grad_k, grad_v = (
         mx.np.concatenate(tiles, axis=2) for tiles in (grad_q, grad_k, grad_v)
     )
@@ -487,11 +473,11 @@ def tiled_backward(q, k, v, output, log_sum, grad_output, tile=TILE):
     grad_q, grad_k, grad_v = ([0.0] * len(qs) for _ in range(3))
     for i in range(len(qs)):
         for j in range(i + 1):
-            weights = tf.exp(tile_matches(qs[i], ks[j], on_diagonal=i == j) - log_sums[i])
-            grad_matches = weights * (tf.matmul(gs[i], vs[j], transpose_b=True) - baselines[i])
+            weights = tf.exp(tile_scores(qs[i], ks[j], on_diagonal=i == j) - log_sums[i])
+            grad_scores = weights * (tf.matmul(gs[i], vs[j], transpose_b=True) - baselines[i])
             grad_v[j] += tf.matmul(weights, gs[i], transpose_a=True)
-            grad_q[i] += grad_matches @ ks[j]
-            grad_k[j] += tf.matmul(grad_matches, qs[i], transpose_a=True)
+            grad_q[i] += grad_scores @ ks[j]
+            grad_k[j] += tf.matmul(grad_scores, qs[i], transpose_a=True)
     grad_q, grad_k, grad_v = (tf.concat(tiles, axis=2) for tiles in (grad_q, grad_k, grad_v))
     scale = q.shape[-1] ** -0.5
     return scale * grad_q, scale * grad_k, grad_v
@@ -561,10 +547,10 @@ for name, got, want in zip(names, ours, theirs, strict=True):
 # ## 5. Measure it
 #
 # What does recomputing cost? Plain attention does two matrix products in the forward pass and four
-# in the backward pass. Ours does a fifth in the backward pass, to get the matches again, so it has
+# in the backward pass. Ours does a fifth in the backward pass, to get the scores again, so it has
 # seven products where plain attention has six. But it skips nearly half of the tiles, so for long
-# windows it does *less* arithmetic in all. Against that, it makes many small calls from Python, and
-# each call has a fixed cost.
+# sequences it does *less* arithmetic in all. Against that, it makes many small calls from Python,
+# and each call has a fixed cost.
 
 # %% [markdown] tags=["pytorch"]
 # PyTorch also has the whole algorithm built in, as `scaled_dot_product_attention`. That is a
@@ -580,9 +566,8 @@ def fused_attention(q, k, v):
 versions = {"plain": plain_attention, "tiled": tiled_attention, "fused": fused_attention}
 
 # %% [markdown] tags=["mxnet"]
-# Some frameworks have the whole algorithm built in, as a **fused kernel**: one compiled routine
-# that does all the steps for a tile, without coming back to Python between them. MXNet has none, so
-# our race has two runners.
+# MXNet has no **fused kernel** for this, which would be one compiled routine that does all the
+# steps for a tile. So our race has two runners.
 
 # %% tags=["mxnet"]
 versions = {"plain": plain_attention, "tiled": tiled_attention}
@@ -649,100 +634,28 @@ assert growth < 2.5, (
 )
 
 # %% [markdown]
-# Both axes are logarithmic, so a quantity that grows as $T^2$ makes a line twice as steep as one
-# that grows as $T$. The small vertical bars show the spread of the timings. On the left, plain
-# attention's memory grows as $T^2$, and the tiled version's grows no faster than $T$. What remains
-# is the output, the three gradients, a few copies of the same size, and the tile in hand.
+# On these logarithmic axes, growth as $T^2$ makes a line twice as steep as growth as $T$. On the
+# left, plain attention's memory grows as $T^2$, and the tiled version's no faster than $T$. In
+# chapter 17's count of a block's activations, $16d + hT$ for a width of $d$ and $h$ heads, the term
+# $hT$ has shrunk to $h$: one log-sum-exp for each head.
 #
-# On the right, no line is as gentle as that: doubling a long window far more than doubles the time.
-# **Tiling removes the quadratic memory, and not the quadratic arithmetic**: every query still meets
-# every earlier key. For a window of a single tile, our version can only lose, since it skips
-# nothing and does an extra product. For long windows it skips nearly half of the table, so at best
-# we expect about half of the time.
+# On the right, every line is steep. **Tiling removes the quadratic memory, and not the quadratic
+# arithmetic**: every query still meets every earlier key. For a sequence of a single tile, our
+# version can only lose, since it skips nothing and does an extra product. For long sequences it
+# skips nearly half of the table, and never has to allocate the huge tensors, so it can be faster
+# too.
 
 # %% [markdown] tags=["pytorch"]
 # The fused kernel does what our loops do, without Python's cost for each call and with fewer passes
 # over each tile. It is the one to use in your own work.
 
 # %% [markdown] tags=["tensorflow"]
-# In TensorFlow, that saving may not pay for our many separate calls and the extra product. Expect
-# the memory to fall a great deal, and the time to rise a little. XLA saves some time and memory by
-# merging the mask and the softmax, but its line on the left is as steep as plain attention's. A
-# compiler rearranges the operations that you give it. It does not discover the online softmax for
-# you.
+# In TensorFlow, our many separate calls and the extra product eat up that saving. XLA saves some
+# memory by merging the mask and the softmax, but its line on the left is as steep as plain
+# attention's. A compiler rearranges the operations that you give it. It does not discover the
+# online softmax for you.
 
 # %% [markdown]
-# ### In a whole model
-#
-# Does this matter once the rest of a GPT is around it? Each block of `d2l.gpt` keeps its attention
-# function in an attribute, so we can swap ours in. `use_attention` asks for a new one for each
-# block, because in section 7 each block will need its own. We take the loss and its gradients on
-# one window of 2,048 characters of Austen.
-
-
-# %% tags=["pytorch"]
-def use_attention(model, make_attention):
-    for block in model.blocks:
-        block.attention.attend = make_attention()
-
-
-def loss_and_gradients(model, X, y):
-    loss = torch.nn.functional.cross_entropy(model(X)[0], y[0])
-    return loss, torch.autograd.grad(loss, list(model.parameters()))
-
-
-# %% tags=["mxnet"]
-def use_attention(model, make_attention):
-    for block in model.blocks:
-        attention = make_attention()
-        block.attention.attend = lambda F, q, k, v, size, attention=attention: attention(q, k, v)
-
-
-def loss_and_gradients(model, X, y):
-    with mx.autograd.record():
-        loss = -mx.npx.pick(mx.npx.log_softmax(model(X)), y).mean()
-    loss.backward()
-    return loss, [param.grad().copy() for param in model.collect_params().values()]
-
-
-# %% tags=["tensorflow"]
-def use_attention(model, make_attention):
-    for block in model.blocks:
-        block.attention.attend = make_attention()
-
-
-def loss_and_gradients(model, X, y):
-    with tf.GradientTape() as tape:
-        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(X)))
-    return loss, [tf.convert_to_tensor(g) for g in tape.gradient(loss, model.trainable_variables)]
-
-
-# %%
-training_text, validation_text = d2l.load_austen()
-vocabulary = d2l.Vocabulary(training_text, validation_text)
-tokens = vocabulary.encode(validation_text[: GPT_LENGTH + 1])
-X, y = d2l.to_tensor(tokens[None, :-1]), d2l.to_tensor(tokens[None, 1:])
-model = d2l.gpt(len(vocabulary), HEADS * SIZE, layers=4, heads=HEADS, context=GPT_LENGTH, seed=SEED)
-
-results, peaks = {}, {}
-for name in ("plain", "tiled"):
-    use_attention(model, lambda name=name: versions[name])
-    results[name] = loss_and_gradients(model, X, y)
-    peaks[name] = d2l.profile(lambda: loss_and_gradients(model, X, y), warmup=0).peak_bytes
-    print(f"{name}: a loss of {d2l.to_numpy(results[name][0]):.4f}, in {peaks[name] / 1e6:.0f} MB")
-
-for got, want in zip(results["tiled"][1], results["plain"][1], strict=True):
-    d2l.expect("a gradient of the model", got, want, atol=1e-5)
-print(f"The gradients are the same, in {peaks['tiled'] / peaks['plain']:.0%} of the memory.")
-
-# %% [markdown]
-# The model computes the same thing in much less memory. In chapter 17's count of the activations
-# that a block keeps for each token, $16d + hT$ for a width of $d$ and $h$ heads, the term $hT$ has
-# shrunk to $h$: one log-sum-exp for each head. What is left is the $16d$, which comes to 67 MB
-# here, and whatever the framework keeps beyond that minimum, as we measured in that chapter. The
-# memory of a batch now depends only on how many tokens it holds, and not on how long its windows
-# are.
-#
 # ## 6. What FlashAttention adds on a GPU
 #
 # FlashAttention [2] is the algorithm that you have just written. What makes it fast on a GPU is
@@ -758,8 +671,8 @@ print(f"The gradients are the same, in {peaks['tiled'] / peaks['plain']:.0%} of 
 # its results back there. So plain attention's three kernels send the whole table back and forth,
 # and our Python loops would do the same with every tile. A fused kernel loads a tile of queries,
 # keys and values into SRAM, does all the steps there, and writes back only the output. This is also
-# why the keys have to be cut, and not just the queries: the keys and values of a long window would
-# not fit in so small a memory.
+# why the keys have to be cut, and not just the queries: the keys and values of a long sequence
+# would not fit in so small a memory.
 
 # %% [markdown]
 # ![Plain attention runs three kernels, and moves a T by T table between the chip and main memory
@@ -767,30 +680,33 @@ print(f"The gradients are the same, in {peaks['tiled'] / peaks['plain']:.0%} of 
 # output.](../figures/18_gpu.svg)
 
 # %% [markdown]
-# We can estimate what those four trips cost. For each entry of the table, the forward pass does
-# $4m$ FLOPs (floating-point operations): $2m$ in each of its two products. It moves that entry four
-# times, at 2 bytes each time. An A100 can do 312 trillion FLOPs a second on such numbers.
+# Those four trips are expensive. The FlashAttention paper measured both passes on an A100, for 64
+# sequences of 1,024 tokens, with 16 heads of size 64 [2]. Here are its figures, beside our CPU's
+# for one such sequence.
 
-# %% tags=["nbval-check-output"]
-size, flops_per_second, bytes_per_second = 64, 312e12, 2e12
-computing = 4 * size / flops_per_second
-moving = 4 * 2 / bytes_per_second
-print(f"Picoseconds for each entry: {computing * 1e12:.1f} to compute, {moving * 1e12:.1f} to move")
-print(f"Plain attention waits for memory {moving / computing:.0f} times as long as it computes.")
+# %% tags=["folded"]
+# Show the published measurement beside ours. After `make gpu CHAPTER=18`, show your own card's.
+rows = [
+    {"where": "A100, published", "attention": name, "GFLOPs": work, "GB moved": moved, "ms": ms}
+    for name, work, moved, ms in [("plain", 66.6, 40.3, 41.7), ("fused", 75.2, 4.4, 7.3)]
+]
+for name, (_, timing, *_) in timings.items():
+    where = f"this CPU, one sequence of {LENGTHS[1]:,}"
+    rows.append({"where": where, "attention": name, "ms": 1000 * timing.median})
+d2l.recorded_on_a_gpu("18", quiet=True) or d2l.Table(rows, {"ms": ".1f"})
 
 # %% [markdown]
-# This is a calculation, and not a measurement, but it explains a surprise in the FlashAttention
-# paper. In a test without a mask, where no tile can be skipped, recomputing means *more*
-# arithmetic, and yet the fused kernel is several times as fast. When a computation waits for
-# memory, which chapter 01 called memory-bound, recomputing a number is cheaper than fetching it.
-# Later versions [3] keep the algorithm, and share out the tiles better among the GPU's processors.
+# Plain attention is **memory-bound** there: at 2 TB a second, moving 40 GB takes 20 ms, while the
+# arithmetic would take under 1 ms. In this test the fused kernel even does *more* arithmetic, since
+# it recomputes. Yet it moves a ninth of the bytes, and is 5.7 times as fast. Later versions [3]
+# keep the algorithm, and share out the tiles better among the GPU's processors.
 #
 # ## 7. Sampling, and the KV cache
 #
-# So far we have been training, where all the tokens of a window are known in advance. When a model
-# *writes*, it starts from a **prompt** and adds one token at a time. Chapter 17 did that in the
-# simplest way: for each new token, it ran the whole text through the model again, and used only the
-# last position's scores.
+# So far we have been training, where all the tokens of a sequence are known in advance. When a
+# model *writes*, it starts from a **prompt** and adds one token at a time. Chapter 17 did that in
+# the simplest way: for each new token, it ran the whole text through the model again, and used only
+# the last position's logits.
 #
 # Almost all of that work repeats the previous step's. Because of the mask, a new token cannot
 # change anything at an earlier position. And the new position needs just two things from the
@@ -807,10 +723,18 @@ print(f"Plain attention waits for memory {moving / computing:.0f} times as long 
 # step of **decoding** then runs a single token. Its query meets all the cached keys, and it needs
 # no mask, because none of them is in its future.
 #
-# An object of the class below takes the place of the attention function in one block. It treats
-# several tokens as a new prompt, and a single token as a step of decoding. We also need
-# `make_reader`, which gives us a function that runs the model on tokens that need not start at
+# Each block of `d2l.gpt` keeps its attention function in the attribute `attend`, and we put a
+# `CachedAttention` in its place. Given several tokens, it starts a new cache. Given one, it adds to
+# the cache. `make_reader` gives us a function that runs the model on tokens that need not start at
 # position 0.
+
+# %% [markdown] tags=["pytorch"]
+# We make room for the whole context at the start. Joining each new key on with `torch.cat` would
+# copy the whole cache at every step.
+
+# %% [markdown] tags=["mxnet", "tensorflow"]
+# Joining on each new key copies the cache, which is cheap beside running the model again.
+# [Chapter 29](29_fast_generation.ipynb) makes room for it in advance.
 
 # %% [markdown] tags=["tensorflow"]
 # A decoding step does so little work that Python's time would hide everything else. So, with and
@@ -825,25 +749,32 @@ print(f"Plain attention waits for memory {moving / computing:.0f} times as long 
 class CachedAttention:
     def __call__(self, q, k, v):
         if q.shape[2] != 1:  # the prefill
-            self.keys, self.values = k, v
+            self.keys, self.values = torch.empty(2, 1, HEADS, GPT_LENGTH, SIZE)
+            self.length = 0
+        start, self.length = self.length, self.length + q.shape[2]
+        self.keys[:, :, start : self.length] = k
+        self.values[:, :, start : self.length] = v
+        if start == 0:
             return plain_attention(q, k, v)
-        self.keys = torch.cat([self.keys, k], dim=2)
-        self.values = torch.cat([self.values, v], dim=2)
-        matches = (q * q.shape[-1] ** -0.5) @ self.keys.mT
-        return torch.softmax(matches, dim=-1) @ self.values
+        scores = (q * SIZE**-0.5) @ self.keys[:, :, : self.length].mT
+        return torch.softmax(scores, dim=-1) @ self.values[:, :, : self.length]
+
+
+def use_attention(block, attention):
+    block.attention.attend = attention
 
 
 # %% tags=["pytorch"]
 def make_reader(model):
     @torch.no_grad()
-    def last_scores(tokens, start):
-        """The scores for what follows `tokens`, the first of which is at the position `start`."""
+    def last_logits(tokens, start):
+        """The logits for what follows `tokens`, the first of which is at the position `start`."""
         places = start + torch.arange(len(tokens))
         x = model.tokens(torch.tensor([tokens])) + model.positions(places)
         x = model.blocks(x)
         return model.scores(model.norm(x[:, -1]))[0]
 
-    return last_scores
+    return last_logits
 
 
 # %% tags=["mxnet"]
@@ -854,20 +785,24 @@ class CachedAttention:
             return plain_attention(q, k, v)
         self.keys = mx.np.concatenate([self.keys, k], axis=2)
         self.values = mx.np.concatenate([self.values, v], axis=2)
-        matches = mx.npx.batch_dot(q * q.shape[-1] ** -0.5, self.keys, transpose_b=True)
-        return mx.npx.batch_dot(mx.npx.softmax(matches, axis=-1), self.values)
+        scores = mx.npx.batch_dot(q * q.shape[-1] ** -0.5, self.keys, transpose_b=True)
+        return mx.npx.batch_dot(mx.npx.softmax(scores, axis=-1), self.values)
+
+
+def use_attention(block, attention):
+    block.attention.attend = lambda F, q, k, v, size: attention(q, k, v)
 
 
 # %% tags=["mxnet"]
 def make_reader(model):
-    def last_scores(tokens, start):
-        """The scores for what follows `tokens`, the first of which is at the position `start`."""
+    def last_logits(tokens, start):
+        """The logits for what follows `tokens`, the first of which is at the position `start`."""
         places = start + mx.np.arange(len(tokens))
         x = model.tokens(mx.np.array([tokens])) + model.positions(places)
         x = model.blocks(x)
         return model.scores(model.norm(x[:, -1]))[0]
 
-    return last_scores
+    return last_logits
 
 
 # %% tags=["tensorflow"]
@@ -883,15 +818,19 @@ class CachedAttention:
             return plain_attention(q, k, v)
         self.keys.assign(tf.concat([self.keys, k], axis=2))
         self.values.assign(tf.concat([self.values, v], axis=2))
-        matches = tf.matmul(q * SIZE**-0.5, self.keys, transpose_b=True)
-        return tf.nn.softmax(matches) @ self.values
+        scores = tf.matmul(q * SIZE**-0.5, self.keys, transpose_b=True)
+        return tf.nn.softmax(scores) @ self.values
+
+
+def use_attention(block, attention):
+    block.attention.attend = attention
 
 
 # %% tags=["tensorflow"]
 def make_reader(model):
     @tf.function
-    def last_scores(tokens, start):
-        """The scores for what follows `tokens`, the first of which is at the position `start`."""
+    def last_logits(tokens, start):
+        """The logits for what follows `tokens`, the first of which is at the position `start`."""
         places = start + tf.range(tf.size(tokens))
         x = model.tokens(tokens[None]) + model.positions(places)
         for block in model.blocks:
@@ -900,7 +839,7 @@ def make_reader(model):
 
     def graph_for(length):
         specs = tf.TensorSpec([length], tf.int32), tf.TensorSpec([], tf.int32)
-        return last_scores.get_concrete_function(*specs)
+        return last_logits.get_concrete_function(*specs)
 
     for_one, for_any = graph_for(1), graph_for(None)
 
@@ -913,46 +852,49 @@ def make_reader(model):
 
 # %%
 def generate(read, prompt, count, cached):
-    """Sample `count` tokens. Returns the scores and the seconds of each step."""
+    """Sample `count` tokens. Returns the logits and the seconds of each step."""
     assert len(prompt) > 1, "a prompt of one token would be taken for a step of decoding"
     rng, timer = np.random.default_rng(SEED), d2l.Timer()
-    text, start, all_scores = prompt.tolist(), 0, []
+    text, start, all_logits = prompt.tolist(), 0, []
     for _ in range(count):
         with timer:
-            scores = d2l.to_numpy(read(text[start:], start))
+            logits = d2l.to_numpy(read(text[start:], start))
         if cached:
             start = len(text)  # everything before this is now in the cache
-        powers = np.exp(scores - scores.max(), dtype=float)
-        text.append(int(rng.choice(len(scores), p=powers / powers.sum())))
-        all_scores.append(scores)
-    return np.array(all_scores), np.array(timer.times)
+        powers = np.exp(logits - logits.max(), dtype=float)
+        text.append(int(rng.choice(len(logits), p=powers / powers.sum())))
+        all_logits.append(logits)
+    return np.array(all_logits), np.array(timer.times)
 
 
 # %% [markdown]
 # Our model is untrained, so it writes nonsense, but it takes just as long to do so as a trained one
-# would. We check that the cache changes no score, and measure the **latency**: the time that it
+# would. We check that the cache changes no logit, and measure the **latency**: the time that it
 # takes to produce one more token.
 #
 # **Predict:** after a prompt of 1,024 tokens, the cache saves more than 99.9% of each step's
 # arithmetic. Will a step be 1,000 times as fast?
 
 # %%
+model = d2l.gpt(81, HEADS * SIZE, layers=4, heads=HEADS, context=GPT_LENGTH, seed=SEED)
+tokens = rng.integers(81, size=GPT_LENGTH)
 prompt_lengths = [GPT_LENGTH // share for share in (128, 32, 8, 2)]
 
 
 def sample_after_each_prompt(cached):
-    use_attention(model, CachedAttention if cached else lambda: plain_attention)
+    for block in model.blocks:
+        use_attention(block, CachedAttention() if cached else plain_attention)
     read = make_reader(model)
     prompts = [tokens[:length] for length in prompt_lengths]
     runs = [
         generate(read, prompt, NEW_TOKENS, cached) for prompt in d2l.progress(prompts, "sampling")
     ]
-    return [scores for scores, _ in runs], [seconds for _, seconds in runs]
+    return [logits for logits, _ in runs], [seconds for _, seconds in runs]
 
 
-plain_scores, without_cache = sample_after_each_prompt(cached=False)
-cached_scores, with_cache = sample_after_each_prompt(cached=True)
-d2l.expect("the scores with a cache", cached_scores, plain_scores, atol=1e-5)
+plain_logits, without_cache = sample_after_each_prompt(cached=False)
+cached_logits, with_cache = sample_after_each_prompt(cached=True)
+d2l.expect("the logits with a cache", cached_logits, plain_logits, atol=1e-5)
 
 # %% tags=["folded"]
 # Plot the latency of decoding
@@ -995,15 +937,6 @@ print(f"With the prefill counted, all {NEW_TOKENS} tokens come {overall:.1f} tim
 # and to bring them back takes the whole model. **Recompute what is large and cheap, and store what
 # is small and expensive.**
 
-# %% [markdown] tags=["pytorch"]
-# **On a GPU.** To see section 6's claims on real hardware, this experiment runs plain and fused
-# attention on a GPU, forward and backward, with 8 heads of size 64. Look at how each one's memory
-# grows when the length doubles. A `nan` means that it did not fit. The command `make gpu` records
-# it, and the next cell shows the record if there is one.
-
-# %% tags=["pytorch"]
-d2l.recorded_on_a_gpu("18")
-
 # %% [markdown]
 # ## Where the frameworks differ
 #
@@ -1028,9 +961,11 @@ d2l.recorded_on_a_gpu("18")
 #   only one token.
 
 # %% [markdown] tags=["pytorch"]
-# **Recipe: fused attention, with a KV cache.** Paste the first cell. The second shows it at work.
-# Take care with `is_causal`: it lines the first query up with the first key, which is wrong once
-# the cache holds anything. So we then make the mask ourselves.
+# **Recipe: fused attention, with a KV cache.** Copy the next code cell into your project. The cell
+# after it shows it at work. Take care with `is_causal`: it lines the first query up with the first
+# key, which is wrong once the cache holds anything. So we then make the mask ourselves. To stay
+# short, the recipe joins new keys on with `torch.cat`. For texts of many thousands of tokens, make
+# room in advance, as section 7 does.
 
 # %% tags=["pytorch", "recipe"]
 import torch
@@ -1064,10 +999,10 @@ parts = [attention(q[:, :, span], k[:, :, span], v[:, :, span], cache) for span 
 print("decoding agrees:", torch.allclose(torch.cat(parts, dim=2), attention(q, k, v), atol=1e-5))
 
 # %% [markdown] tags=["mxnet"]
-# **Recipe: attention for sampling, with a tiled prefill and a KV cache.** Paste the first cell. The
-# second shows it at work. It cuts only the queries into tiles, which needs no online softmax and
-# already keeps the memory in proportion to $T$. For training, use the custom operation of section
-# 4.
+# **Recipe: attention for sampling, with a tiled prefill and a KV cache.** Copy the next code cell
+# into your project. The one after it shows it at work. It cuts only the queries into tiles, which
+# needs no online softmax and already keeps the memory in proportion to $T$. For training, use the
+# custom operation of section 4.
 
 # %% tags=["mxnet", "recipe"]
 import numpy as np
@@ -1108,10 +1043,10 @@ parts = [attention(q[:, :, span], k[:, :, span], v[:, :, span], cache) for span 
 print("decoding agrees:", bool(abs(mx.np.concatenate(parts, 2) - attention(q, k, v)).max() < 1e-5))
 
 # %% [markdown] tags=["tensorflow"]
-# **Recipe: attention for sampling, with a tiled prefill and a KV cache.** Paste the first cell. The
-# second shows it at work. It cuts only the queries into tiles, which needs no online softmax and
-# already keeps the memory in proportion to $T$. For training, use the custom operation of section
-# 4.
+# **Recipe: attention for sampling, with a tiled prefill and a KV cache.** Copy the next code cell
+# into your project. The one after it shows it at work. It cuts only the queries into tiles, which
+# needs no online softmax and already keeps the memory in proportion to $T$. For training, use the
+# custom operation of section 4.
 
 # %% tags=["tensorflow", "recipe"]
 import tensorflow as tf
