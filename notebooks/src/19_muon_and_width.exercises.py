@@ -164,17 +164,22 @@ PRODUCTS = ["MatMul", "BatchMatMulV2", "Einsum"]  # try tf.stack and tf.matmul
 
 # %% tags=["judge"]
 # The judge of exercise 3
+from unittest import mock
+
+
 def judge_batched(answer, seed=None):
     rng = np.random.default_rng(seed)
     shapes = rng.permutation([(192, 64), (64, 64), (256, 64), (64, 256)] * 6).tolist()
     matrices = [d2l.to_tensor(rng.normal(0, 10 ** rng.uniform(-2, 2), shape)) for shape in shapes]
-    got = answer(list(matrices))
+    with mock.patch.object(np.linalg, "svd", side_effect=AssertionError("it uses an SVD")):
+        got = answer(list(matrices))
     assert isinstance(got, list) and len(got) == 24, "it should return a list of 24 matrices"
     for i, matrix in enumerate(matrices):
         d2l.expect(f"result {i}", got[i], orthogonalise(matrix), atol=1e-3)
     operators = d2l.profile(lambda: answer(list(matrices)), warmup=0).operators
     products = sum(calls for name, (calls, _) in operators.items() if name in PRODUCTS)
-    assert products > 0, "it should use the framework's own matrix products"
+    assert not any("svd" in name.lower() for name in operators), "it uses an SVD"
+    assert products >= 15, "five rounds need at least 15 of the framework's matrix products"
     assert products <= 45, f"it calls {products} matrix products"
 
 

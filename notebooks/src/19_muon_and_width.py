@@ -25,6 +25,7 @@ from d2l_local import torch as d2l
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import torch
 
 # %% tags=["mxnet", "setup"]
@@ -33,6 +34,7 @@ from d2l_local import mxnet as d2l  # first: it lets MXNet load beside NumPy 1.2
 import matplotlib.pyplot as plt
 import mxnet as mx
 import numpy as np
+import pandas as pd
 
 # %% tags=["tensorflow", "setup"]
 from d2l_local import tensorflow as d2l  # first: it quietens TensorFlow's start-up
@@ -40,15 +42,16 @@ from d2l_local import tensorflow as d2l  # first: it quietens TensorFlow's start
 import keras
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 # %% tags=["setup"]
 # Sized for a two-core laptop. The recorded runs used these values too.
 WIDTH, LAYERS = 64, 2  # of the GPT in the race; larger: 256, 6
-CONTEXT, BATCH = 32, 16  # tokens in a window, and windows in a batch; larger: 256, 32
+CONTEXT, BATCH = 32, 16  # tokens in a sequence, and sequences in a batch; larger: 256, 32
 STEPS = 300  # of each run; larger: 5000
 DECAY = 0.01  # the weight decay of AdamW and Muon
-WINDOWS = 512  # of held-out text, on which the loss is measured
+WINDOWS = 512  # sequences of held-out text, on which the loss is measured
 TRAINING_WINDOWS = None  # None is the whole training text
 WIDTHS = [32, 64, 128, 256, 512]  # in the coordinate check
 SEED = 0
@@ -132,15 +135,14 @@ def gradients(model, weights, X, y):
 # unit vector $u_i$, stretched by the number $\sigma_i \ge 0$. The $v_i$ are at right angles to each
 # other, and so are the $u_i$. This is the **singular value decomposition**, or **SVD**, and the
 # stretches $\sigma_i$ are the **singular values**. In matrix form it is $G = U \Sigma V^\top$,
-# where the diagonal matrix $\Sigma$ holds the singular values. (The letter $\sigma$ is traditional
-# here, and has nothing to do with chapter 02's noise.)
+# where the diagonal matrix $\Sigma$ holds the singular values.
 #
 # When $G$ is the gradient of a layer's weights, each term is a separate lesson: "for inputs of this
 # kind, move the output that way". The singular value says how loudly the lesson is given. Let's
 # look at the gradient of one layer, the second matrix of the first block's MLP. It has 64 outputs,
 # so it has 64 singular values.
 #
-# **Predict:** how many times as large as the middle singular value is the largest?
+# **Predict:** the largest singular value divided by the median: is it about 2, 10 or 100?
 
 # %% tags=["nbval-check-output"]
 model = new_model(WIDTH, SEED)
@@ -154,10 +156,10 @@ print(f"The largest is {singular_values[0] / np.median(singular_values):.0f} tim
 print(f"The first 5 of {len(shares)} make up {shares[:5].sum():.0%} of the sum of squares.")
 
 # %% [markdown]
-# A handful of directions make up most of the gradient. That is typical, and the reason is in the
-# data. The gradient is a sum of one term for each token, and common things add up: spaces, the
-# letter `e`, and whatever all the inputs share. Rare things, such as what follows a `q`, are in
-# there too, but faintly.
+# A handful of directions make up most of the gradient. This model is untrained, and section 4 will
+# look again at a trained one. The reason is in the data. The gradient is a sum of one term for each
+# token, and common things add up: spaces, the letter `e`, and whatever all the inputs share. Rare
+# things, such as what follows a `q`, are in there too, but faintly.
 #
 # Gradient descent gives each direction a step in proportion to its singular value. The learning
 # rate has to be small enough for the loudest direction, and then the quiet ones hardly move. Adam
@@ -177,28 +179,10 @@ print(f"The first 5 of {len(shares)} make up {shares[:5].sum():.0%} of the sum o
 # 1.](../figures/19_orthogonalise.svg)
 
 # %% [markdown]
-# There is a second way to see why this is a good step. What makes a step dangerous is how much it
-# changes the layer's *output*. The most that an update can change the output, for any input of
-# length 1, is the update's largest singular value. So suppose that we allow every singular value to
-# be at most 1. An update with the gradient's directions, and with singular values $t_i$ of its own,
-# lowers the loss by about $\sum_i \sigma_i t_i$. No term is negative, so we do best to take the
-# full $t_i = 1$ in every direction [2].
-#
-# In the diagram, $\sigma = (5, 1)$. Dividing that gradient by 5 brings it within the limit, with
-# $t = (1, 0.2)$, and gains $5 \cdot 1 + 1 \cdot 0.2 = 5.2$. The orthogonalised update has
-# $t = (1, 1)$, and gains 6. Here is the same sum for our 64 directions, in units of the largest
-# $\sigma$.
-
-# %% tags=["nbval-check-output"]
-exact = U @ V_transposed
-for name, update in [("the gradient", G / singular_values[0]), ("orthogonalised", exact)]:
-    largest = np.linalg.svd(update, compute_uv=False)[0]
-    gain = (G * update).sum() / singular_values[0]
-    print(f"{name}: largest singular value {largest:.2f}, gain {gain:.1f}")
-
-# %% [markdown]
-# For the same worst-case change in the layer's output, the orthogonalised update promises more than
-# twice the progress.
+# The most that an update can change a layer's output, for an input of length 1, is its largest
+# singular value. So if we divide the gradient by its largest singular value, it has the same worst
+# case as the orthogonalised update. But only the second takes a full step in *every* direction, and
+# not just in the loudest [2].
 #
 # ## 2. Orthogonalising with matrix products
 #
@@ -224,12 +208,11 @@ for name, update in [("the gradient", G / singular_values[0]), ("orthogonalised"
 # grows only 1.5 times in each round. Muon's polynomial [1] has $a = 3.4445$, so in five rounds a
 # small value grows by up to $3.4445^5 = 485$ times. The price is that it never settles.
 
-# %% tags=["setup"]
+# %% tags=["setup", "nbval-check-output"]
 A, B, C = 3.4445, -4.7750, 2.0315
 ROUNDS = 5
 
 
-# %% tags=["nbval-check-output"]
 def after_rounds(values, rounds, a=A, b=B, c=C):
     for _ in range(rounds):
         values = a * values + b * values**3 + c * values**5
@@ -288,6 +271,7 @@ def orthogonalise(G):
 # %% tags=["nbval-check-output"]
 scaled = singular_values / np.linalg.norm(G)
 approximate = d2l.to_numpy(orthogonalise(gradient))
+exact = U @ V_transposed
 by_svd = U @ np.diag(after_rounds(scaled, ROUNDS)) @ V_transposed
 d2l.expect("the result", approximate, by_svd, atol=1e-4)
 
@@ -313,10 +297,9 @@ plt.show()
 
 # %% [markdown]
 # Each round lifts the small singular values by the same factor, until they reach the band around 1,
-# where they bounce about. After five rounds the directions have nearly equal shares, and the result
-# points almost the same way as the exact answer. (The 64th singular value is zero, so it is not
-# drawn. Adding the same amount to all of this layer's outputs changes nothing, because the next
-# layer norm removes it.)
+# where they bounce about. (Some start below 0.01, and overshoot to 1.2.) After five rounds the
+# directions have nearly equal shares, and the result points almost the same way as the exact
+# answer.
 #
 # ## 3. Muon
 #
@@ -467,10 +450,13 @@ print(f"After ten steps, the two differ by {difference:.4%} of the distance move
 # ## 4. A fair race
 #
 # The rivals are SGD with momentum, and AdamW. We use the framework's own, and give them the same
-# form as `muon`.
+# form as `muon`. We also sort the model's weights into three groups: the hidden matrices, the last
+# layer, and the rest. Each group gets an optimizer, and a factor for its learning rate, which is 1
+# until section 6.
 
 
-# %% tags=["pytorch", "setup"]
+# %% tags=["pytorch", "setup", "folded"]
+# Wrap the framework's SGD and AdamW
 def built_in(optimizer, weights):
     def update(grads, lr):
         for weight, grad in zip(weights, grads, strict=True):
@@ -489,7 +475,8 @@ def adamw(weights):
     return built_in(torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=DECAY), weights)
 
 
-# %% tags=["mxnet", "setup"]
+# %% tags=["mxnet", "setup", "folded"]
+# Wrap the framework's SGD and AdamW
 def built_in(optimizer, weights, decay):
     updater = mx.optimizer.get_updater(optimizer)
 
@@ -511,7 +498,8 @@ def adamw(weights):
     return built_in(mx.optimizer.Adam(beta2=0.99), weights, DECAY)
 
 
-# %% tags=["tensorflow", "setup"]
+# %% tags=["tensorflow", "setup", "folded"]
+# Wrap the framework's SGD and AdamW
 def built_in(optimizer, weights):
     optimizer.build(weights)
 
@@ -529,11 +517,6 @@ def sgd(weights):
 def adamw(weights):
     return built_in(keras.optimizers.AdamW(beta_2=0.99, epsilon=1e-8, weight_decay=DECAY), weights)
 
-
-# %% [markdown]
-# We sort the model's weights into three groups: the hidden matrices, the last layer, and the rest.
-# Each group gets an optimizer, and a factor for its learning rate. All the factors are 1 until
-# section 6.
 
 # %% tags=["setup"]
 METHODS = {"SGD": (sgd, sgd), "AdamW": (adamw, adamw), "Muon": (muon, adamw)}
@@ -554,7 +537,6 @@ def groups_of(model, method, factor):
     ]
 
 
-# %% tags=["setup"]
 def make_step(model, method, factor=1):
     groups = groups_of(model, method, factor)
     all_weights = [weight for weights, _, _ in groups for weight in weights]
@@ -573,8 +555,8 @@ def make_step(model, method, factor=1):
 
 
 # %% tags=["pytorch", "mxnet", "setup"]
-def run(method, lr, steps=STEPS, width=WIDTH, factor=1, seed=SEED, points=1):
-    model = new_model(width, seed)
+def run(method, lr, steps=STEPS, width=WIDTH, factor=1, seed=SEED, points=1, model=None):
+    model = model or new_model(width, seed)
     step = make_step(model, method, factor)
     schedule = np.interp(np.arange(1, steps + 1), [0, 20, steps / 2, steps + 1], [0, lr, lr, 0])
     learning_rates = iter(schedule.tolist())
@@ -591,9 +573,14 @@ def run(method, lr, steps=STEPS, width=WIDTH, factor=1, seed=SEED, points=1):
     )
 
 
+def final_loss(history):
+    """The validation loss at the end, or NaN for a run that diverged."""
+    return np.nan if history.diverged else history.metrics["validation loss"][-1]
+
+
 # %% tags=["tensorflow", "setup"]
-def run(method, lr, steps=STEPS, width=WIDTH, factor=1, seed=SEED, points=1):
-    model = new_model(width, seed)
+def run(method, lr, steps=STEPS, width=WIDTH, factor=1, seed=SEED, points=1, model=None):
+    model = model or new_model(width, seed)
     step = tf.function(make_step(model, method, factor))  # traced once, and run without Python
     schedule = np.interp(np.arange(1, steps + 1), [0, 20, steps / 2, steps + 1], [0, lr, lr, 0])
     learning_rates = iter(d2l.to_tensor(schedule))  # as tensors, or each would be traced anew
@@ -610,7 +597,6 @@ def run(method, lr, steps=STEPS, width=WIDTH, factor=1, seed=SEED, points=1):
     )
 
 
-# %% tags=["setup"]
 def final_loss(history):
     """The validation loss at the end, or NaN for a run that diverged."""
     return np.nan if history.diverged else history.metrics["validation loss"][-1]
@@ -621,10 +607,8 @@ def final_loss(history):
 # each method gets exactly the same treatment: seven learning rates, each twice the one before, on a
 # seed that we don't use again.
 #
-# That is 21 runs, which is too slow for this page. They are a **recorded run**: the command
-# `make record CHAPTER=19` made them with the code above, in PyTorch, and we load the results. The
-# same seed gives nearly the same curve in every framework, and we shall check that by repeating
-# some of the recorded points live.
+# Those 21 runs are a **recorded run**, made beforehand in PyTorch with the code above. We will
+# repeat some of the points live.
 
 # %% tags=["pytorch", "record"]
 lowest = {"SGD": 0.0125, "AdamW": 0.0025, "Muon": 0.0025}
@@ -639,27 +623,34 @@ best = {
     m: min((r for r in rows if r["method"] == m and r["loss"] > 0), key=lambda r: r["loss"])
     for m in METHODS
 }
-trials = [
-    (m, steps, seed) for m in METHODS for steps in (75, 150, 300, 600, 1200) for seed in range(3)
-]
+trials = [(m, n, seed) for m in METHODS for n in (75, 150, 300, 600, 1200) for seed in range(3)]
 rows = []
 for method, steps, seed in d2l.progress(trials, "budgets"):
     loss = final_loss(run(method, best[method]["lr"], steps, seed=seed))
     rows.append({"method": method, "steps": steps, "seed": seed, "loss": loss})
 record("19_budgets", rows)
 
-# %%
+rows = []
+for method, steps in d2l.progress([(m, n) for m in METHODS for n in (150, 300, 600, 1200)], "runs"):
+    lr = best[method]["lr"]
+    if steps != 300:
+        tried = {x: final_loss(run(method, x, steps, seed=100)) for x in (lr / 2, lr, lr * 2)}
+        lr = min(tried, key=lambda x: np.nan_to_num(tried[x], nan=np.inf))
+    for seed in range(3):
+        loss = final_loss(run(method, lr, steps, seed=seed))
+        rows.append({"method": method, "steps": steps, "lr": lr, "seed": seed, "loss": loss})
+record("19_lengths", rows)
+
+# %% tags=["folded"]
+# Load the recorded tuning, and plot it
+# alt: The final validation loss against the learning rate, for three optimizers. Muon's and
+# alt: AdamW's curves are valleys, and Muon's is deeper. SGD's falls to the level of AdamW's best,
+# alt: and then ends.
 tuning = d2l.load_recorded("19_tuning", framework="pytorch")
 losses_by_lr = {method: runs.set_index("lr")["loss"] for method, runs in tuning.groupby("method")}
 best_lr = {method: float(losses_by_lr[method].idxmin()) for method in METHODS}
 print("Recorded on:", tuning["machine"][0])
 print("The best learning rates:", best_lr)
-
-# %% tags=["folded"]
-# Plot the recorded tuning
-# alt: The final validation loss against the learning rate, for three optimizers. Muon's and
-# alt: AdamW's curves are valleys, and Muon's is deeper. SGD's falls to the level of AdamW's best,
-# alt: and then ends.
 fig, ax = plt.subplots()
 for method in METHODS:
     losses = losses_by_lr[method]
@@ -672,12 +663,18 @@ d2l.plain_ticks(ax.xaxis)
 d2l.legend_beside(ax)
 plt.show()
 
+seeds_of = {}  # for later: runs of each length, at that rate or a better, retuned one
+for name in ("19_lengths", "19_budgets"):
+    for key, runs in d2l.load_recorded(name, framework="pytorch").groupby(["method", "steps"]):
+        if key[1] > 75:
+            seeds_of[key] = min(seeds_of.get(key, runs["loss"]), runs["loss"], key=np.mean)
+recorded = pd.Series({key: losses.mean() for key, losses in seeds_of.items()})
+
 # %% [markdown]
 # No method's best learning rate is at the edge of the range that we tried, so none was held back by
 # our choice of range. Muon's valley is the deepest, and it is wide. Its best learning rate is close
-# to AdamW's, because we scaled its update to match. SGD does as well as AdamW on so small a model,
-# but only at the edge of a cliff: at twice its best learning rate, it diverges. (Our batch has only
-# 512 tokens, and chapter 05 found too that Adam's lead shrinks with small batches.)
+# to AdamW's, because we scaled its update to match. SGD comes close to AdamW on so small a model,
+# but only at the edge of a cliff: at twice its best learning rate, it diverges.
 #
 # Now we race the three live, each at its best learning rate, on a new seed.
 #
@@ -685,66 +682,45 @@ plt.show()
 # fewer steps, will it also need less time?
 
 # %%
-histories = {
-    method: run(method, best_lr[method], points=6) for method in d2l.progress(METHODS, "racing")
-}
-
-# %% tags=["folded"]
-# Plot the race, by steps and by the clock
-# alt: The validation loss of three optimizers against steps, and against seconds. Muon is lowest
-# alt: at every step, and ends lowest.
-fig, axes = plt.subplots(1, 2, figsize=(9.5, 3.4), sharey=True)
-for method, history in histories.items():
-    losses = history.metrics["validation loss"]
-    axes[0].plot(history.steps[1:], losses[1:], marker="o", label=method)
-    axes[1].plot(history.seconds[1:], losses[1:], marker="o", label=method)
-axes[0].set(xlabel="step", ylabel="validation loss (nats)", xlim=(0, None))
-axes[1].set(xlabel="training time (s)", xlim=(0, None))
-d2l.legend_beside(axes[1])
-plt.show()
-
-# %%
-final = {method: final_loss(history) for method, history in histories.items()}
-for method in ("AdamW", "Muon"):
-    assert histories[method].loss[-1] < histories[method].loss[0], f"{method} should lower the loss"
+models, final, step_seconds = {}, {}, {}
+for method in d2l.progress(METHODS, "racing"):
+    models[method] = new_model(WIDTH, SEED)
+    history = run(method, best_lr[method], points=6, model=models[method])
+    final[method] = final_loss(history)
+    # The first stretch includes start-up, so we leave it out.
+    step_seconds[method] = np.median(np.diff(history.seconds[1:]) / np.diff(history.steps[1:]))
+    print(f"{method}: {final[method]:.2f} nats (recorded: {recorded[method][300]:.2f}),", end=" ")
+    print(f"at {step_seconds[method] * 1e3:.1f} ms a step")
+    assert method == "SGD" or history.loss[-1] < history.loss[0], f"{method} should lower the loss"
+    if (WIDTH, LAYERS, CONTEXT, BATCH, STEPS) == (64, 2, 32, 16, 300) and not history.diverged:
+        d2l.expect(f"the loss of {method}", final[method], recorded[method][300], atol=0.08)
 d2l.claim(final["Muon"] == np.nanmin(list(final.values())), f"expected Muon to end lowest: {final}")
 
-step_seconds = {}
-for method, history in histories.items():  # the first stretch includes start-up, so leave it out
-    step_seconds[method] = np.median(np.diff(history.seconds[1:]) / np.diff(history.steps[1:]))
-    print(f"{method}: {final[method]:.2f} nats, at {step_seconds[method] * 1e3:.1f} ms a step")
+(later,) = gradients(models["AdamW"], weights_of(models["AdamW"].blocks[0].narrow), X, y)
+values = np.linalg.svd(d2l.to_numpy(later), compute_uv=False)
+ratio = values[0] / np.median(values)
+print(f"After AdamW's run, the largest singular value is {ratio:.0f} times the middle one.")
 
 # %% [markdown]
-# After the same number of steps, Muon is clearly ahead of the other two, which are close to each
-# other. But Muon's steps take longer, so we have to ask which is faster.
+# Training has made section 1's gradient less lopsided, but it is still far from level. After the
+# same number of steps, Muon is clearly ahead. But its steps take longer, so which is faster?
 #
-# It is tempting to read that off the right-hand panel, but it would be unfair. Its times include
-# each run's start-up. And a run's loss drops as its learning rate is lowered, so a run that is
-# nearly finished looks better than one that is halfway. The fair comparison is between *finished*
-# runs of different lengths. A second recorded run has those: five lengths for each method, with
-# three seeds each. Its runs of 300 steps should match the ones that we have just made.
-
-# %%
-budgets = d2l.load_recorded("19_budgets", framework="pytorch")
-recorded = budgets.groupby(["method", "steps"])["loss"].mean()
-for method in METHODS:
-    print(f"{method}: {final[method]:.2f} here, and {recorded[method][300]:.2f} in the record")
-    if (WIDTH, LAYERS, CONTEXT, BATCH, STEPS) == (64, 2, 32, 16, 300) and np.isfinite(
-        final[method]
-    ):
-        d2l.expect(f"the loss of {method}", final[method], recorded[method][300], atol=0.08)
+# We can't read that off one run's curve. The loss drops as the learning rate is lowered, so a run
+# that is nearly finished looks better than one that is halfway. We must compare *finished* runs of
+# different lengths. Another recorded run has four lengths for each method, with three seeds each.
+# At each length we tuned the learning rate again, and kept the new rate if it was better.
 
 # %% tags=["folded"]
 # Plot the recorded runs against their steps, and against their time on this machine
-# alt: The final loss of runs of five lengths, against steps and against seconds, on logarithmic
+# alt: The final loss of runs of four lengths, against steps and against seconds, on logarithmic
 # alt: axes. By steps, Muon's line lies well to the left of AdamW's. By seconds the gap is smaller.
 # alt: SGD's line is close to AdamW's.
 fig, axes = plt.subplots(1, 2, figsize=(9.5, 3.4), sharey=True)
 for method in METHODS:
-    lengths = recorded[method].index.to_numpy()
-    seeds = [runs["loss"] for _, runs in budgets[budgets["method"] == method].groupby("steps")]
-    d2l.plot_spread(axes[0], lengths, seeds, label=method)
-    d2l.plot_spread(axes[1], lengths * step_seconds[method], seeds, label=method)
+    steps = recorded[method].index.to_numpy()
+    seeds = [seeds_of[method, length] for length in steps]
+    d2l.plot_spread(axes[0], steps, seeds, label=method)
+    d2l.plot_spread(axes[1], steps * step_seconds[method], seeds, label=method)
 axes[0].set(
     xscale="log", xlabel="steps in the run (recorded)", ylabel="final validation loss (nats)"
 )
@@ -754,12 +730,13 @@ d2l.legend_beside(axes[1])
 plt.show()
 
 # %% [markdown]
-# Read this figure sideways: choose a loss, and see how far to the right each line reaches it. Let's
-# do that for the loss that AdamW reaches in 600 steps. Between two recorded points, we follow the
-# straight line of the figure.
+# The small bars show the spread of the seeds. Read this figure sideways: choose a loss, and see how
+# far to the right each line reaches it. Let's do that for the loss that AdamW reaches in 600 steps.
+# Between two recorded points, we follow the straight line of the figure.
 
 
-# %%
+# %% tags=["folded"]
+# Show the cost of reaching that loss
 def steps_to_reach(target, method):
     runs = recorded[method].sort_values()  # np.interp needs the losses in rising order
     return np.exp(np.interp(target, runs.to_numpy(), np.log(runs.index.to_numpy())))
@@ -768,9 +745,6 @@ def steps_to_reach(target, method):
 target = recorded["AdamW"][600]
 steps_needed = {method: steps_to_reach(target, method) for method in METHODS}
 seconds_needed = {method: steps_needed[method] * step_seconds[method] for method in METHODS}
-
-# %% tags=["folded"]
-# Show the cost of reaching that loss
 print(f"To reach {target:.2f} nats on this machine:")
 rows = [
     {
@@ -784,15 +758,15 @@ rows = [
 d2l.Table(rows, {"steps": ".0f", "seconds": ".1f", "times as long as Muon": ".1f"})
 
 # %% [markdown]
-# Muon needs about half the steps of either rival, and gives part of that gain back on the clock.
+# Muon needs about half the steps of either rival, but on so small a model it gives part of that
+# gain back on the clock.
 #
 # How much it gives back depends on the batch. Orthogonalising a $d \times d$ matrix takes 15
 # products of $2d^3$ FLOPs each, however many tokens the batch has. Training that matrix takes
 # $6d^2$ for each token. The two are equal at a batch of $5d$ tokens, which is 320 at our width. Our
-# batch has 512, so orthogonalising adds about 60% to the arithmetic. What it adds to the *time*
-# depends on the framework, because a small model spends much of its step on other things than
-# arithmetic, as chapter 17 showed. Exercise 3 makes it cheaper. A large model has a width of
-# thousands and a batch of millions of tokens, so there the extra arithmetic is about 1%.
+# batch has 512, so orthogonalising adds about half as much arithmetic again. It also makes many
+# small calls, which exercise 3 removes. A large model has a width of thousands and a batch of
+# millions of tokens, so there the extra arithmetic is about 1%.
 #
 # **Don't expect our gain in steps from a large model, though.** A careful study, which tuned every
 # optimizer equally, found that Muon and its relatives were about 1.4 times as fast as AdamW at 100
@@ -830,12 +804,15 @@ d2l.Table(rows, {"steps": ".0f", "seconds": ".1f", "times as long as Muon": ".1f
 #
 # We can test this without training to the end. A **coordinate check** takes a few steps at several
 # widths, and measures how much the model's activations change [5]. (A *coordinate* is one number in
-# a vector.) We watch two of them: the vectors that leave the last block, which chapter 17 called
-# the residual stream, and the final scores.
+# a vector.) We watch two activations: the vectors that leave the last block, which chapter 17
+# called the residual stream, and the logits.
+#
+# **Predict:** our argument was about a single layer. Will it hold for a whole GPT, whose layer
+# norms keep rescaling everything?
 
 
 # %%
-def stream_and_scores(model, X):
+def stream_and_logits(model, X):
     stream = model.tokens(X) + model.positions(d2l.to_tensor(np.arange(CONTEXT)))
     for block in model.blocks:
         stream = block(stream)
@@ -843,25 +820,20 @@ def stream_and_scores(model, X):
 
 
 def coordinate_changes(width, factor):
-    """The typical change of one number in the stream, and of one score, after three steps."""
+    """The typical change of one number in the stream, and of one logit, after three steps."""
     model = new_model(width, SEED)
-    step, before = make_step(model, "AdamW", factor), stream_and_scores(model, X)
+    step, before = make_step(model, "AdamW", factor), stream_and_logits(model, X)
     for _ in range(3):
         step(X, y, 0.001)
-    after = stream_and_scores(model, X)
+    after = stream_and_logits(model, X)
     return [np.sqrt(np.mean((new - old) ** 2)) for new, old in zip(after, before, strict=True)]
 
 
-# %% [markdown]
-# **Predict:** our argument was about a single layer. Will it hold for a whole GPT, whose layer
-# norms keep rescaling everything?
-
-# %%
 standard = np.array([coordinate_changes(width, 1) for width in d2l.progress(WIDTHS, "checking")])
-stream_growth, score_growth = standard[-1] / standard[0]
+stream_growth, logit_growth = standard[-1] / standard[0]
 print(f"At 16 times the width, the stream changes {stream_growth:.0f} times as much,", end=" ")
-print(f"and the scores {score_growth:.0f} times.")
-assert min(stream_growth, score_growth) > 8, "the changes should grow about as fast as the width"
+print(f"and the logits {logit_growth:.0f} times.")
+assert min(stream_growth, logit_growth) > 8, "the changes should grow about as fast as the width"
 
 # %% [markdown]
 # It holds. The changes grow roughly in proportion to the width, so the same learning rate makes a
@@ -877,8 +849,7 @@ assert min(stream_growth, score_growth) > 8, "the changes should grow about as f
 # This applies only to the layers that *sum over the width*: the hidden matrices and the last layer.
 # An embedding's output is a single row of its table, and a layer norm scales each number by a
 # single weight. Those outputs change by $\eta$ at any width, so they keep the full learning rate.
-# That is why lowering one learning rate for the whole model is not the same thing: it would leave
-# the embeddings of a wide model hardly learning.
+
 #
 # These rules are the **maximal update parametrisation**, written **muP** or $\mu$P [5]. The name
 # means that every layer learns as fast as it can without blowing up. The usual practice, with one
@@ -890,11 +861,11 @@ assert min(stream_growth, score_growth) > 8, "the changes should grow about as f
 # | Hidden matrices | $\propto 1 / \sqrt d$ | $\eta \cdot 32 / d$ |
 # | The last layer | $\propto 1 / d$ | $\eta \cdot 32 / d$ |
 #
-# The last layer starts smaller than the others, because the features that feed it will learn to
-# line up with its weights, and then those terms stop cancelling too. `d2l.gpt` always starts its
-# weights at these sizes, so in our experiments *standard* and *muP* differ only in their learning
-# rates. muP also has a rule for attention when the heads grow larger, but we add heads of a fixed
-# size, so we don't need it. All that is left to do is to pass the factor.
+# The last layer starts smaller than the others, because during training its inputs come to depend
+# on its weights, so that its $d$ terms add up too. `d2l.gpt` always starts its weights at these
+# sizes, so in our experiments *standard* and *muP* differ only in their learning rates. muP also
+# has a rule for attention when the heads grow larger, but we add heads of a fixed size, so we don't
+# need it. All that is left to do is to pass the factor.
 
 # %%
 BASE_WIDTH = 32
@@ -906,11 +877,11 @@ assert spread.max() < 2, (
 
 # %% tags=["folded"]
 # Plot the coordinate check
-# alt: The change in the residual stream and in the scores after three steps, against the width, on
+# alt: The change in the residual stream and in the logits after three steps, against the width, on
 # alt: logarithmic axes. With the standard parametrisation both lines climb steeply. With muP both
 # alt: are level.
 fig, axes = plt.subplots(1, 2, figsize=(9.5, 3.3))
-for i, (ax, title) in enumerate(zip(axes, ["the residual stream", "the scores"], strict=True)):
+for i, (ax, title) in enumerate(zip(axes, ["the residual stream", "the logits"], strict=True)):
     ax.loglog(WIDTHS, standard[:, i], marker="o", label="standard")
     ax.loglog(WIDTHS, mup[:, i], marker="o", label="muP")
     d2l.plain_ticks(ax.xaxis, ax.yaxis)
@@ -936,15 +907,13 @@ for width, lr in d2l.progress(trials, "widths"):
     rows.append({"width": width, "lr": lr, "standard": losses[1], "muP": losses[32 / width]})
 record("19_widths", rows)
 
-# %%
-sweep = d2l.load_recorded("19_widths", framework="pytorch").set_index(["width", "lr"]).sort_index()
-swept_widths = sweep.index.unique("width")
-
 # %% tags=["folded"]
 # Plot the loss against the learning rate, at each width
 # alt: The final loss against the learning rate for four widths. With the standard parametrisation,
 # alt: the lowest point of each curve moves to the left as the width grows. With muP the lowest
 # alt: points line up, and wider models are lower.
+sweep = d2l.load_recorded("19_widths", framework="pytorch").set_index(["width", "lr"]).sort_index()
+swept_widths = sweep.index.unique("width")
 fig, axes = plt.subplots(1, 2, figsize=(9.5, 3.7), sharey=True)
 for ax, way in zip(axes, ["standard", "muP"], strict=True):
     for width in swept_widths:
@@ -983,7 +952,8 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ".2f"))
 # %% [markdown]
 # Carried over in the standard way, the learning rate makes the widest model *worse* than the
 # narrowest. You might wrongly conclude that the larger model is no use. With muP, the same learning
-# rate does about as well as tuning all over again, and it was found on a model with about a
+# rate ties with tuning all over again, within the noise of a seed. So at these widths **muP does
+# not give a better model, but it saves you the tuning**: we found that rate on a model with a
 # fiftieth of the parameters. Let's repeat one of those muP runs live.
 
 # %%
@@ -1024,9 +994,9 @@ if (LAYERS, CONTEXT, BATCH, STEPS) == (2, 32, 16, 300):
 #   coordinate check shows whether you have done it right.
 
 # %% [markdown] tags=["pytorch"]
-# **Recipe: Muon for the hidden matrices, and AdamW for the rest.** Paste the first cell. The second
-# shows it at work. On a CPU without `bfloat16` instructions the built-in Muon is slow, and section
-# 3's is the better choice.
+# **Recipe: Muon for the hidden matrices, and AdamW for the rest.** Copy the whole of the next code
+# cell into your project. The cell after it shows it at work. On a CPU without `bfloat16`
+# instructions the built-in Muon is slow, and section 3's is the better choice.
 
 # %% tags=["pytorch", "recipe"]
 import torch
@@ -1065,8 +1035,8 @@ for _ in range(30):
 print(f"loss: {loss.item():.3f}")
 
 # %% [markdown] tags=["mxnet"]
-# **Recipe: Muon for the hidden matrices, and Adam for the rest.** Paste the first cell. The second
-# shows it at work.
+# **Recipe: Muon for the hidden matrices, and Adam for the rest.** Copy the whole of the next code
+# cell into your project. The cell after it shows it at work.
 
 # %% tags=["mxnet", "recipe"]
 import numpy as np
@@ -1126,9 +1096,9 @@ for _ in range(30):
 print(f"loss: {loss.item():.3f}")
 
 # %% [markdown] tags=["tensorflow"]
-# **Recipe: Muon for the hidden matrices, and AdamW for the rest.** Paste the first cell. The second
-# shows it at work. Keras's Muon has an AdamW inside it, but it does not know which layer is the
-# last, so we tell it.
+# **Recipe: Muon for the hidden matrices, and AdamW for the rest.** Copy the whole of the next code
+# cell into your project. The cell after it shows it at work. Keras's Muon has an AdamW inside it,
+# but it does not know which layer is the last, so we tell it.
 
 # %% tags=["tensorflow", "recipe"]
 import re

@@ -123,13 +123,14 @@ MISTAKES = {
 # judge stops you if you spend more. Choose the size of the model, and say what loss it will reach.
 #
 # Real runs of this size would take weeks, so the judge *simulates* them. `experiment(N, D)` returns
-# the loss of a tuned run, and charges you $6ND$. Behind it is a law of the chapter's form, with
-# numbers that you don't know, and each loss has a random error of about 0.1%. The best ratio of
-# tokens to parameters is somewhere between 3 and 300. There is a catch, as in life: a model with
-# fewer than ten million parameters does not follow the law, and does worse than it predicts.
+# the loss of a tuned run, and charges you $6ND$. Behind it is a smooth law that is *not quite* of
+# the chapter's form, just as the real one is not. Each loss has a random error of about 0.1%. The
+# best ratio of tokens to parameters is somewhere between 3 and 300. There is a catch, as in life: a
+# model with fewer than ten million parameters does not follow the law, and does worse than it
+# predicts.
 #
 # Return `(N, loss)`. Your size must be within a factor of 1.5 of the best one, and your loss within
-# 1.5% of what that size really gets. The budget is about $10^{21}$ FLOPs. You may use `fit`, which
+# 6% of what that size really gets. The budget is about $10^{21}$ FLOPs. You may use `fit`, which
 # takes a DataFrame with the columns `N`, `D` and `loss`, and `predict` and `best_size`.
 #
 # Think about the design before you write it. Is it better to make a few large experiments or many
@@ -142,10 +143,11 @@ def try_one_world(answer, rng):
     alpha, beta, budget = *rng.uniform(0.28, 0.42, 2), 1e21 * rng.uniform(0.5, 2)
     ideal = np.sqrt(budget / (6 * 10 ** rng.uniform(0.6, 2.4)))  # the world is built around it
     floor, model_part, spent = rng.uniform(1.2, 2.2), rng.uniform(0.2, 0.3), []
+    blend = rng.uniform(0.9, 1.1)  # at 1, the two parts would simply add up
 
     def true_loss(N, D):
-        data_part = model_part * alpha / beta * (budget / (6 * ideal * D)) ** beta
-        loss = floor + model_part * (ideal / N) ** alpha + data_part
+        data_part = model_part * (alpha / beta) ** (1 / blend) * (budget / (6 * ideal * D)) ** beta
+        loss = floor + np.linalg.norm([model_part * (ideal / N) ** alpha, data_part], blend)
         return loss * max(1, 1e7 / N) ** 0.1
 
     def experiment(N, D):
@@ -158,7 +160,7 @@ def try_one_world(answer, rng):
     assert np.shape(got) == (2,), "it should return the size and the predicted loss"
     N, loss = got
     assert 1 / 1.5 < N / ideal < 1.5, f"its model is {N / ideal:.2g} times the best size"
-    d2l.expect("its predicted loss", loss, true_loss(N, budget / (6 * N)), rtol=0.015)
+    d2l.expect("its predicted loss", loss, true_loss(N, budget / (6 * N)), rtol=0.06)
 
 
 def judge_campaign(answer, seed=None):
@@ -183,6 +185,9 @@ d2l.check(campaign, judge_campaign)
 # Budgets that fall by a fixed factor are cheap, because their sum is only a small multiple of the
 # largest. We scale them so that they fit into the 2%, and leave out the models that would be too
 # small to follow the law.
+#
+# The size comes out well. The loss can be off by a few percent, which is far more than the noise:
+# the fitted form is slightly wrong, and we extrapolate it a long way. Section 4 met the same thing.
 
 
 # %% tags=["solution", "nbval-check-output"]

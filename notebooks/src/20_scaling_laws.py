@@ -55,7 +55,7 @@ from scipy.optimize import least_squares
 LAYERS, CONTEXT, BATCH = 2, 16, 32  # if you change these, run `make record CHAPTER=20`
 RESAMPLES = 200  # for the bootstrap; larger: 4000
 SHARE = 1  # of its budget that each live run may spend
-WINDOWS, HELD_OUT = None, 2048  # passages to train on (None is all), and to measure the loss on
+WINDOWS, HELD_OUT = None, 2048  # sequences to train on (None is all), and to measure the loss on
 SEED = 0
 if d2l.QUICK:  # only under `make test`, so you can ignore it
     RESAMPLES, SHARE, WINDOWS, HELD_OUT = 10, 0.04, 64, 64
@@ -108,35 +108,19 @@ def new_model(width, seed):
 
 def parameters(width):
     blocks = LAYERS * (12 * width**2 + 4 * width)
-    ends = (2 * len(vocabulary) + CONTEXT + 2) * width  # embeddings, the last norm and the scores
+    ends = (
+        2 * len(vocabulary) + CONTEXT + 2
+    ) * width  # embeddings, the last norm and the last layer
     return blocks + ends
 
 
-def steps_for(budget, width):
-    return round(budget / (6 * parameters(width) * TOKENS_PER_STEP))
+def steps_for(budget, width, batch=BATCH):
+    return round(budget / (6 * parameters(width) * batch * CONTEXT))
 
 
 # %% [markdown]
-# Is $6ND$ good enough for such small models? It counts the embeddings, which are tables whose rows
-# are only looked up, and it leaves out attention. Let's compare it with chapter 17's exact count.
-
-# %% tags=["nbval-check-output"]
-rows = []
-for width in (8, 16, 32, 64):
-    dense = 12 * LAYERS * width**2 + len(vocabulary) * width
-    exact = 6 * dense + 12 * LAYERS * CONTEXT * width
-    N = parameters(width)
-    rows.append({"width": width, "N": N, "6N": 6 * N, "exact FLOPs per token": exact})
-    d2l.expect("6N", 6 * N, exact, rtol=0.15)
-d2l.Table(rows, {"N": ",", "6N": ",", "exact FLOPs per token": ","})
-
-# %% [markdown]
-# The two errors largely cancel, so we keep to $6ND$, as most papers do.
-#
-# Every run uses Adam. Its learning rate follows a **schedule**. It rises from zero during the first
-# twentieth of the run (the *warm-up*), holds until halfway, and then falls to zero (the *decay*).
-# So the schedule is stretched to the length of each run, and every loss that we record is that of a
-# finished run. In the code, a *window* is one example: a passage of 16 characters.
+# Every run uses Adam, with a warm-up and a decay to zero that are stretched to the run's length. So
+# every loss that we record is that of a finished run.
 
 
 # %% tags=["pytorch", "setup"]
@@ -197,20 +181,20 @@ def make_step(model):
 
 
 # %% tags=["setup"]
-def run(budget, width, lr, seed=SEED, points=1, windows=WINDOWS):
-    """Spend `budget` FLOPs on one model. `windows` limits the text that it may train on."""
-    model, steps = new_model(width, seed), steps_for(budget, width)
+def run(budget, width, lr, seed=SEED, points=1, windows=WINDOWS, batch=BATCH):
+    """Spend `budget` FLOPs on one model. `windows` limits the sequences that it may use."""
+    model, steps = new_model(width, seed), steps_for(budget, width, batch)
     step = make_step(model)
     corners = [0, steps / 20, steps / 2, steps + 1]
     learning_rates = np.interp(np.arange(1, steps + 1), corners, [0, lr, lr, 0])
     schedule = iter(learning_rates.tolist())  # each step takes the next one
     return d2l.train(
         step=lambda X, y: step(X, y, next(schedule)),
-        batches=d2l.text_batches(training_tokens, CONTEXT, BATCH, windows=windows, seed=seed),
+        batches=d2l.text_batches(training_tokens, CONTEXT, batch, windows=windows, seed=seed),
         loss=lambda X, y: mean_loss(model, X, y),
         steps=steps,
         validation=d2l.text_batches(validation_tokens, CONTEXT, 512, windows=HELD_OUT),
-        record_every=steps * BATCH // points,  # passages between two points of the curve
+        record_every=steps * batch // points,  # sequences between two points of the curve
         quiet=True,
     )
 
@@ -260,8 +244,7 @@ plt.show()
 # It would be unfair to give all of them one learning rate. So each pair of a size and a budget is
 # tuned separately: we try six learning rates, each twice the one before. Then we run the best of
 # them on three new seeds, and take the mean. For our 30 pairs that comes to 270 runs and most of an
-# hour, so they are a **recorded run**. The command `make record CHAPTER=20` made them in PyTorch,
-# with the code above, and we load the results.
+# hour, so they are a **recorded run**. We made them beforehand in PyTorch, with the code above.
 
 # %% tags=["pytorch", "record"]
 torch.set_num_threads(1)  # such small models gain nothing from more
@@ -292,6 +275,21 @@ for epochs in d2l.progress([1, 2, 4, 8, 16, 32, 64], "repeated text"):
         rows.append({"epochs": epochs, "unique tokens": windows * CONTEXT, "seed": seed})
         rows[-1] |= {"training loss": history.loss[-1], "loss": final_loss(history)}
 record("20_repeats", rows)
+
+# %% tags=["pytorch", "record"]
+torch.set_num_threads(1)
+trials = [(1e10, width, 32) for width in (4, 6)]
+trials += [(2e10, width, 8) for width in (8, 12, 16, 20, 24, 32)]
+rows = []
+for budget, width, batch in d2l.progress(trials, "controls"):
+    lrs = (0.005, 0.01, 0.02, 0.04) if batch == 8 else (0.01, 0.02, 0.04, 0.08)
+    losses = {lr: final_loss(run(budget, width, lr, seed=100, batch=batch)) for lr in lrs}
+    point = {"budget": budget, "N": parameters(width), "batch": batch}
+    point["lr"] = pd.Series(losses).idxmin()
+    for seed in range(3):
+        loss = final_loss(run(budget, width, point["lr"], seed, batch=batch))
+        rows.append(point | {"seed": seed, "loss": loss})
+record("20_controls", rows)
 
 # %% tags=["setup"]
 every_run = d2l.load_recorded("20_family", framework="pytorch")
@@ -337,12 +335,16 @@ best["D"] = best["budget"] / (6 * best["N"])
 # Plot the IsoFLOP curves
 # alt: The final loss against the number of parameters, for five budgets. Each budget's points form
 # alt: a valley. Larger budgets lie lower, and the star at the bottom of each valley moves to the
-# alt: right.
-fig, ax = plt.subplots(figsize=(8.5, 4.2))
+# alt: right. With a smaller batch, the second valley's right wall is lower, but is still there.
+fig, ax = plt.subplots(figsize=(8.5, 4.6))
 for budget, runs in family.groupby("budget"):
     (dots,) = ax.semilogx(runs["N"], runs["loss"], "o", label=f"{budget / 1e9:.0f}")
     sizes = np.geomspace(runs["N"].min(), runs["N"].max())
     ax.plot(sizes, parabola(runs)(np.log(sizes)), color=dots.get_color())
+controls = d2l.load_recorded("20_controls", framework="pytorch")
+for (batch, runs), style in zip(controls.groupby("batch"), ("C1s--", "C0o"), strict=True):
+    label = "20, with batch 8" if batch == 8 else "10, not fitted"
+    ax.plot(runs.groupby("N")["loss"].mean(), style, markerfacecolor="white", label=label)
 ax.plot(best["N"], best["loss"], "k*:", markersize=11, label="best size")
 ax.set(title="recorded IsoFLOP runs", xlabel="parameters, N", ylabel="final validation loss (nats)")
 d2l.plain_ticks(ax.xaxis)
@@ -351,9 +353,14 @@ plt.show()
 
 # %% [markdown]
 # Each budget has a valley. To the left of its star the model is too small, and to the right it has
-# read too little. The valleys are wide: a model of half or twice the best size loses only about
-# 0.04 nats. And each time the budget doubles, the star moves to the right by about the same
-# distance.
+# read too little. The hollow marks are two checks. The circles are two even smaller models, which
+# show that the first valley has a left wall. The squares repeat the second budget with a quarter of
+# the batch, and so four times the updates. That lowers the right wall by 0.1 nats, and moves the
+# bottom a little to the right. So part of the wall comes from too few *updates*, and our numbers
+# hold only for our batch size.
+#
+# The valleys are wide: half or twice the best size loses only about 0.05 nats. And each time the
+# budget doubles, the star moves to the right by about the same distance.
 #
 # Equal distances on a logarithmic axis are equal *factors*. So doubling $C$ multiplies the best $N$
 # by a fixed number. A relation of that kind is a **power law**:
@@ -376,26 +383,10 @@ rows = [
 ]
 d2l.Table(rows, dict.fromkeys(rows[0], ",.0f") | {"loss": ".2f"})
 
-# %% tags=["folded"]
-# Plot the best N and D against the budget
-# alt: The best number of parameters and the best number of tokens against the budget, on
-# alt: logarithmic axes. Each set of five points lies along a straight, rising line.
-fig, ax = plt.subplots()
-for column, name in {"D": "tokens, D", "N": "parameters, N"}.items():
-    slope, intercept = np.polyfit(np.log(best["budget"]), np.log(best[column]), 1)
-    billions, line = best["budget"] / 1e9, np.exp(intercept) * best["budget"] ** slope
-    (dots,) = ax.loglog(billions, best[column], "*", ms=11, label=f"{name}: slope {slope:.2f}")
-    ax.plot(billions, line, color=dots.get_color())
-ax.set(xlabel="budget (billions of FLOPs)", ylabel="best number")
-d2l.plain_ticks(ax.xaxis)
-d2l.legend_beside(ax)
-plt.show()
-
 # %% [markdown]
-# The points do lie on straight lines, and the exponent is close to one half. Since $N \times D$ is
-# in proportion to $C$, the other half goes to the data. So **with four times the compute, you
-# should about double the model and double the text**. The number of tokens for each parameter then
-# changes only slowly.
+# The exponent is close to one half. Since $N \times D$ is in proportion to $C$, the other half goes
+# to the data. So **with four times the compute, you should about double the model and double the
+# text**. The number of tokens for each parameter then changes only slowly.
 #
 # ## 3. One formula for all the runs
 #
@@ -581,8 +572,8 @@ d2l.Table(rows, {"billions of FLOPs": ",.0f", "N": ",", "D": ",", "lr": ".3f"})
 # %% [markdown]
 # We then ran exactly those plans, on three seeds each, as another recorded run. At the first budget
 # we also tried a model of about half the size, and one of about twice the size, to see whether the
-# law had chosen well. (To repeat one yourself, call `final_loss(run(64e10, 36, 0.01))`. It takes a
-# minute or two.)
+# law had chosen well. The largest run needs 5.7 million tokens, so it reads much of our text twice.
+# Section 6 shows that this does no harm.
 #
 # **Predict:** will the real losses fall inside the intervals? If not, on which side?
 
@@ -642,10 +633,9 @@ plt.show()
 # parameters. They spent it on one of 70 billion, with 1.4 trillion tokens. That model,
 # **Chinchilla**, was the better one, and the law is named after it.
 #
-# The story has a sequel. In 2024, Besiroglu and others read the points off one of the paper's
-# figures, and fitted the formula again [3]. That gives different numbers. We use those of our own
-# fit to their points, which are within 3% of theirs. Let's see what each set advises for
-# Chinchilla's own budget.
+# In 2024, Besiroglu and others read the points off one of that paper's figures, and fitted the
+# formula again [3]. The second row below is our own fit to their points, which is within 3% of
+# theirs. Let's see what each advises for Chinchilla's own budget.
 
 
 # %% tags=["nbval-check-output"]
@@ -669,15 +659,11 @@ d2l.Table(rows, dict.fromkeys(["E", "alpha", "beta", "a"], ".2f"))
 # %% [markdown]
 # The formula as it was published asks for a model of under half of Chinchilla's size, and so it
 # contradicts its own paper! The new fit agrees with the paper's IsoFLOP curves, and with the model
-# that was really trained. There were two small slips. The program that made the first fit had
-# stopped before it reached the minimum, and the exponents were then rounded to two digits. So the
-# famous advice was right, and the famous formula was not. It is worth estimating a thing in two
-# ways, as we did with $a$.
+# that was really trained. It is worth estimating a thing in two ways, as we did with $a$.
 #
-# Our own $a$ is close to theirs, although our models are tiny. Our other numbers are not. We need
-# about 50 to 80 tokens for each parameter, where they need 20. One reason may be that our token is
-# one character, and theirs is about four. But the data and the models differ too, so no simple
-# conversion is safe. The *method* is what carries over.
+# Our own $a$ is close to theirs, although our models are tiny. But we need 50 to 70 tokens for each
+# parameter, where they need 20. Our tokens, data and models all differ from theirs. The *method* is
+# what carries over.
 #
 # ## 6. What bends the law
 #
@@ -712,8 +698,6 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ".2f") | {"N for 2,560 billion 
 # our real run reached 1.58.
 #
 # The value in between, 0.02, happens to do well, but we know that only because we tried the others.
-# (The first row differs a little from section 3's law, because it comes from the tuning runs, and
-# not from the three new seeds.)
 #
 # This has happened at full scale too. Porian and others traced the gap between Kaplan's exponent
 # and Chinchilla's to three such details [4]: leaving the last layer out of the count of FLOPs, a
@@ -728,15 +712,13 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ".2f") | {"N for 2,560 billion 
 #
 # **Predict:** how many epochs can it make before the repetition hurts?
 
-# %%
-repeats = d2l.load_recorded("20_repeats", framework="pytorch")
-means = repeats.groupby("epochs")[["loss", "training loss"]].mean()
-
 # %% tags=["folded"]
 # Plot the loss against the number of epochs
 # alt: The final training and validation losses against the number of epochs, at a fixed number of
 # alt: steps. Up to about four epochs the validation loss is nearly flat. After that it rises
 # alt: faster and faster, while the training loss falls.
+repeats = d2l.load_recorded("20_repeats", framework="pytorch")
+means = repeats.groupby("epochs")[["loss", "training loss"]].mean()
 fig, ax = plt.subplots()
 ax.plot(means["loss"], "o-", label="validation loss")
 ax.plot(means["training loss"], "s-", label="training loss")
@@ -746,21 +728,16 @@ ax.set(title="recorded: the mean of two seeds", xlabel="epochs, in the same numb
 ax.set(ylabel="final loss (nats)")
 d2l.legend_beside(ax)
 plt.show()
-
-# %% tags=["nbval-check-output"]
 for epochs in (4, 16, 64):
     harm = means["loss"][epochs] - means["loss"][1]
     print(f"With {epochs} epochs, the validation loss is {harm:.2f} nats higher than with one.")
 
 # %% [markdown]
 # Four epochs are as good as new text, and sixteen do a little harm. After that, the two curves move
-# quickly apart. The model has begun to learn its few windows by heart, so its training loss falls
+# quickly apart. The model has begun to learn its few sequences by heart, so its training loss falls
 # while it gets worse on everything else. That is **overfitting**. Muennighoff and others found much
 # the same with models of up to 9 billion parameters: up to about four epochs, repeated text is
 # nearly as good as new [5].
-#
-# Our own largest run depended on this. Its 5.7 million tokens are more than the five novels hold,
-# so it read much of the text twice.
 #
 # ### The cost of using the model
 #
@@ -774,7 +751,7 @@ for epochs in (4, 16, 64):
 # the corrected law. For each size, we solve the law for the $D$ that reaches that loss, and then we
 # look for the cheapest size.
 
-# %%
+# %% tags=["nbval-check-output"]
 E, A, alpha, B, beta = real_law = published["fitted again"]
 target = predict(real_law, 70e9, 1.4e12)
 N = np.geomspace(12e9, 200e9, 400)
@@ -782,7 +759,6 @@ left_for_data = target - E - A / (N / 1e4) ** alpha  # what the data's part may 
 D = 1e6 * (B / left_for_data) ** (1 / beta)
 costs = {served: 6 * N * D + 2 * N * served for served in (0, 1e13, 1e14)}
 
-# %% tags=["nbval-check-output"]
 rows = []
 for served, cost in costs.items():
     i, chinchilla = cost.argmin(), 6 * 70e9 * 1.4e12 + 2 * 70e9 * served
@@ -821,8 +797,8 @@ d2l.Table(rows, dict.fromkeys(rows[0], ",.0f") | {"share of Chinchilla's cost": 
 # - A few epochs are nearly as good as new text. If the model will be used a lot, then make it
 #   smaller, and train it for longer.
 #
-# **Recipe: fit a law to your own runs.** Paste the first cell, which needs only NumPy and SciPy.
-# The second shows it at work.
+# **Recipe: fit a law to your own runs.** Copy the whole of the next code cell into your project. It
+# needs only NumPy and SciPy. The cell after it shows it at work.
 
 # %% tags=["recipe"]
 import numpy as np
