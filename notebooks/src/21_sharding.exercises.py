@@ -141,141 +141,138 @@ MISTAKES = {
 # frozen weights.
 
 # %% [markdown]
-# **4. Lab: a sharded optimizer for real use.** Our stages only had to handle an easy case. Write
-# stage 1 again, with three things that real training needs.
+# **4. Lab: choose the units.** You are one worker in stage 3. The network has 24 layers, each of
+# which computes `tanh(x @ W)`, and the loss is half the sum of the squares of the last output. Each
+# `W` is $256 \times 256$, so the weights take 6.3 MB, and their gradients as much again.
 #
-# - **Any size.** The number of workers need not divide the number of weights. Pad the vector with
-#   zeros at its end, to the next multiple.
-# - **Accumulation.** In each step, a worker computes `pieces` gradients. The step's gradient is the
-#   mean over all the pieces of all the workers.
-# - **Clipping.** If the norm of that *whole* mean gradient is above `limit`, then scale the
-#   gradient so that its norm is `limit`.
+# Write both passes, for a batch `x`, with your framework's autograd. The judge plays the other
+# workers:
 #
-# The optimizer is SGD with momentum: `velocity = 0.9 * velocity + gradient`, starting from zero,
-# and then `weights -= 0.1 * velocity`. Make `steps` steps. Return a tuple of two arrays: all the
-# weights, without the padding, and this worker's shard of the padded velocity.
+# - `all_gather(start, stop)` returns a list of the whole matrices of those layers, counted as in
+#   `range`.
+# - `reduce_scatter(start, grads)` hands over a list of gradients, for consecutive layers from
+#   `start` on. Hand over each layer's once.
 #
-# The judge runs your function on every worker at once, in threads, to fit a linear model to the
-# airfoil data. Everything is a NumPy array. `me` has `rank`, `k`, `reduce_scatter` and
-# `all_gather`, as in the chapter, and `me.gradient(weights, step, piece)` computes one gradient. It
-# takes the weights without padding, and `step` and `piece` count from 0. In each step you may make
-# one reduce-scatter and two all-gathers: one of a shard, and one of a single number. Think about
-# what that number should be.
+# Small units need little memory, but every collective has a latency. So you may make at most **18
+# calls** in all, and your measured peak must stay under **4 MB**. Watch for tensors that you no
+# longer need, but that a name still holds.
+
 
 # %% tags=["judge"]
 # The judge of exercise 4
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier, BrokenBarrierError
+def judge_units(answer, seed=None):
+    rng, calls, got = np.random.default_rng(seed), [], {}
+    matrices, x = rng.normal(0, 1 / 16, (24, 256, 256)), rng.normal(size=(4, 256))
 
+    def all_gather(start, stop):
+        calls.append(start)
+        return [1 * d2l.to_tensor(W) for W in matrices[start:stop]]
 
-def run_workers(answer, k, gradient, *arguments):
-    barrier, brought = Barrier(k, timeout=5), [None] * k
+    def reduce_scatter(start, grads):
+        calls.append(start)
+        got.update({i: np.array(d2l.to_numpy(grad)) for i, grad in enumerate(grads, start)})
 
-    def on_one_worker(rank):
-        def exchange(vector):
-            brought[rank] = np.array(vector, float, ndmin=1)
-            barrier.wait()
-            everybody = list(brought)
-            barrier.wait()
-            return everybody
+    def loss(matrices, x=x):
+        for W in matrices:
+            x = np.tanh(x @ W)
+        return (x**2).sum() / 2
 
-        def reduce_scatter(vector):
-            assert len(vector) % k == 0, f"{k} workers cannot share {len(vector)} numbers equally"
-            counts["reduce-scatters"] += 1
-            return np.split(sum(exchange(vector)), k)[rank]
-
-        def all_gather(shard):
-            counts["numbers"] += np.size(shard)
-            return np.concatenate(exchange(shard))
-
-        counts = {"reduce-scatters": 0, "numbers": 0}
-        me = SimpleNamespace(rank=rank, k=k, reduce_scatter=reduce_scatter, all_gather=all_gather)
-        me.gradient = lambda weights, step, piece: gradient(weights, step, piece, rank)
-        return answer(me, *(np.copy(a) if np.ndim(a) else a for a in arguments)), counts
-
-    with ThreadPoolExecutor(k) as pool:
-        jobs = [pool.submit(on_one_worker, rank) for rank in range(k)]
-    causes = [j for j in jobs if not isinstance(j.exception(), BrokenBarrierError | None)]
-    assert causes or not barrier.broken, "the workers did not all make the same calls"
-    return [job.result() for job in causes or jobs]
-
-
-# %% tags=["judge"]
-# The judge of exercise 4, continued
-def judge_sharded(answer, seed=None):
-    rng, (X, y) = np.random.default_rng(seed), d2l.load_airfoil()
-    rows = rng.integers(len(X), size=(12, 3, 4, 8))  # for each step, piece and rank
-
-    def gradient(weights, step, piece, rank):
-        assert len(weights) == 5, "me.gradient takes the five weights, without padding"
-        mine = rows[step, piece, rank]
-        return X[mine].T @ (X[mine] @ weights - y[mine].ravel()) / len(mine)
-
-    for k, pieces, limit in [(1, 1, 100), (2, 3, 100), (3, 2, 0.8), (4, 3, 0.8)]:
-        start, size = rng.normal(size=5), int(np.ceil(5 / k))
-        results = run_workers(answer, k, gradient, start, 12, pieces, limit)
-        want, velocity = start, np.zeros(5)  # the same training, in one process
-        for step in range(12):
-            mean = np.mean([gradient(want, step, *each) for each in np.ndindex(pieces, k)], axis=0)
-            velocity = 0.9 * velocity + mean / max(1, np.linalg.norm(mean) / limit)
-            want = want - 0.1 * velocity
-        shards = np.resize(np.append(velocity, np.zeros(k)), (k, size))
-        for rank, (got, counts) in enumerate(results):
-            case = f"with {k} workers, {pieces} pieces and a limit of {limit}, rank {rank}"
-            assert isinstance(got, tuple) and len(got) == 2, "return the weights and the velocity"
-            d2l.expect(f"{case}'s vector of weights", got[0], want, atol=1e-6)
-            d2l.expect(f"{case}'s velocity", got[1], shards[rank], atol=1e-6)
-            assert counts["reduce-scatters"] <= 12, f"{case} reduce-scatters more than once a step"
-            assert counts["numbers"] <= 12 * (size + 1) + size, f"{case} all-gathers too much"
+    batch = d2l.to_tensor(x)
+    peak = d2l.profile(lambda: answer(batch, all_gather, reduce_scatter), warmup=0).peak_bytes
+    assert sorted(got) == list(range(24)), f"it hands over gradients for the layers {sorted(got)}"
+    for i in (0, rng.integers(1, 23), 23):
+        nudge = np.zeros_like(matrices)
+        nudge[i] = 1e-7 * np.sign(got[i])
+        change = (loss(matrices + nudge) - loss(matrices - nudge)) / 2e-7
+        assert change > 0, f"the gradient of layer {i} is zero, or points the wrong way"
+        d2l.expect(f"the size of layer {i}'s gradient", abs(got[i]).sum(), change, rtol=1e-3)
+    assert len(calls) <= 18, f"it makes {len(calls)} calls"
+    assert peak < 4e6, f"its peak memory is {peak / 1e6:.1f} MB"
 
 
 # %% tags=["exercise", "lab"]
-def train_sharded(me, weights, steps, pieces, limit):
+def sharded_passes(x, all_gather, reduce_scatter):
     raise NotImplementedError
 
 
-d2l.check(train_sharded, judge_sharded)
+d2l.check(sharded_passes, judge_units)
 
 # %% [markdown] tags=["solution"]
-# The pieces are added up locally, so one reduce-scatter is enough. After it, no worker has the
-# whole gradient, so none of them can compute its norm. But the squared norm is a sum, and each
-# worker has some of its terms. So each contributes one number, the sum of the squares in its shard.
+# Each unit needs three calls, so 18 calls allow six units, of four layers each. One unit's weights
+# and gradients then take 2.1 MB. Units of eight layers would need 4.2, and be too large.
 #
-# Clipping each shard by its own norm is a real and common bug. Nothing crashes and the loss still
-# falls, but the result then depends on the number of workers. The padding does no harm, since its
-# gradient is always zero.
+# The forward pass must record nothing, because a recorded graph would keep every unit's weights
+# alive. We keep only each unit's input. The backward pass gathers the unit again, and runs it again
+# while recording.
+
+
+# %% tags=["pytorch", "solution"]
+def through(matrices, x):
+    for W in matrices:
+        x = torch.tanh(x @ W)
+    return x
+
+
+def backward_through(matrices, x, upstream):
+    leaves = [tensor.detach().requires_grad_() for tensor in (x, *matrices)]
+    for_x, *grads = torch.autograd.grad(through(leaves[1:], leaves[0]), leaves, upstream)
+    return grads, for_x
+
+
+# %% tags=["mxnet", "solution"]
+def through(matrices, x):
+    for W in matrices:
+        x = mx.np.tanh(mx.np.dot(x, W))
+    x.wait_to_read()  # or MXNet would gather the next unit before it frees this one
+    return x
+
+
+def backward_through(matrices, x, upstream):
+    for tensor in (x, *matrices):
+        tensor.attach_grad()
+    with mx.autograd.record():
+        output = through(matrices, x)
+    output.backward(upstream)
+    return [W.grad for W in matrices], x.grad.copy()
+
+
+# %% tags=["tensorflow", "solution"]
+def through(matrices, x):
+    for W in matrices:
+        x = tf.tanh(x @ W)
+    return x
+
+
+def backward_through(matrices, x, upstream):
+    with tf.GradientTape() as tape:
+        tape.watch([x, *matrices])
+        output = through(matrices, x)
+    return tape.gradient(output, [matrices, x], output_gradients=upstream)
 
 
 # %% tags=["solution", "nbval-check-output"]
-def train_sharded(me, weights, steps, pieces, limit):
-    count = len(weights)
-    padding = -count % me.k  # what is missing to the next multiple
-    mine = np.split(np.pad(weights, (0, padding)), me.k)[me.rank]
-    velocity = np.zeros_like(mine)
-    for step in range(steps):
-        total = sum(me.gradient(weights, step, piece) for piece in range(pieces))
-        gradient = me.reduce_scatter(np.pad(total, (0, padding))) / (pieces * me.k)
-
-        squares = me.all_gather(np.array([gradient @ gradient]))
-        norm = np.sqrt(squares.sum())
-        if norm > limit:
-            gradient *= limit / norm
-
-        velocity = 0.9 * velocity + gradient
-        mine = mine - 0.1 * velocity
-        weights = me.all_gather(mine)[:count]
-    return weights, velocity
+def sharded_passes(x, all_gather, reduce_scatter, unit=4):
+    starts, inputs = range(0, 24, unit), []
+    for start in starts:
+        inputs.append(x)
+        x = through(all_gather(start, start + unit), x)
+    upstream = x  # the gradient of half the sum of squares
+    for start in reversed(starts):
+        grads, upstream = backward_through(all_gather(start, start + unit), inputs.pop(), upstream)
+        reduce_scatter(start, grads)
+        del grads  # or it would live on while the next unit is computed
 
 
-d2l.check(train_sharded, judge_sharded, strict=True)
+d2l.check(sharded_passes, judge_units, strict=True)
 
 # %% tags=["hidden"]
-judge_sharded(train_sharded, seed=31_337)
+judge_units(sharded_passes, seed=31_337)
 
 # %% tags=["mistakes"]
 MISTAKES = {
-    "clips each shard by itself": ("squares.sum()", "squares[me.rank]"),
-    "adds the shards' norms": ("np.sqrt(squares.sum())", "np.sqrt(squares).sum()"),
-    "sums over the workers": ("(pieces * me.k)", "pieces"),
-    "gathers the whole gradient": ("np.array([gradient @ gradient])", "gradient**2"),
+    "shards nothing": ("unit=4", "unit=24"),
+    "has units that are too large": ("unit=4", "unit=8"),
+    "has a unit for each layer": ("unit=4", "unit=1"),
+    "keeps every gradient": ("del grads", "inputs.insert(0, grads)"),
+    "passes nothing back between units": ("grads, upstream =", "grads, _ ="),
 }

@@ -15,9 +15,9 @@
 # That is an enormous waste, and this chapter removes it. Each worker will keep only its own piece,
 # or **shard**, of every array, and borrow the other pieces at the moment when it needs them. The
 # method is called **ZeRO**, for *zero redundancy optimizer* [1], and also **fully sharded data
-# parallelism**, or FSDP. You will build it by hand in real processes, count every byte that they
-# hold and send, and check that they learn exactly what one process learns. Then you will see what
-# the framework itself offers, and resume a sharded run on a different number of workers.
+# parallelism**, or FSDP. You will build it by hand in real processes, measure their memory and
+# traffic, and check that they learn what one process learns. Then you will use the framework's own
+# version, and resume a sharded run on a different number of workers.
 #
 # **You need:** Adam from [chapter 05](05_adaptive_optimizers.ipynb), mixed precision and
 # recomputation from [chapter 08](08_memory_and_precision.ipynb), workers and the all-reduce from
@@ -76,11 +76,13 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
+os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # so that TensorFlow counts the CPU's memory
+
 # %%
 # Sized for a two-core laptop. With more time, try the larger value beside each.
 WORKERS, LATER_WORKERS = 2, 3  # before and after the checkpoint; larger: 4, 6
 WIDTH, LAYERS, CONTEXT = 240, 8, 16  # of the GPT; larger: 768, 12, 128
-BATCH = 12  # passages in a global batch
+BATCH = 12  # sequences in a global batch
 STEPS = 2  # before the checkpoint, and again after it; larger: 10
 TIMEOUT = 3600  # seconds, after which workers are stopped
 SEED = 0
@@ -96,15 +98,12 @@ d2l.set_style()
 # ## 1. Sixteen bytes a parameter
 #
 # Where do 112 GB come from? For each parameter, training with Adam keeps four numbers: the weight,
-# its gradient, and Adam's two moving averages, $m$ and $v$. (Chapter 05 wrote $s$ for the second,
-# and most papers write $v$.) The averages are called the **optimizer state**. In `float32`, each
-# number takes 4 bytes, which makes 16.
+# its gradient, and Adam's two moving averages, $m$ and $v$. The averages are called the **optimizer
+# state**. In `float32`, each number takes 4 bytes, which makes 16.
 #
 # You might expect mixed precision to halve that, but it does not. The weight and the gradient
 # shrink to 2 bytes each. However, the optimizer then needs a `float32` **master copy** of the
-# weight, so that small updates are not rounded away. (That is how large runs usually arrange it.
-# Chapter 08 kept the gradients in `float32` as well, which also takes 16 bytes, and 2 more if the
-# 16-bit copy of the weight is kept.)
+# weight, so that small updates are not rounded away.
 #
 # | Bytes for each parameter | Weight | Gradient | Optimizer state | In all |
 # |:--|--:|--:|--:|--:|
@@ -217,6 +216,10 @@ def connect():
     return SimpleNamespace(rank=rank, k=k, reduce_scatter=reduce_scatter, all_gather=all_gather)
 
 
+def fractions_sent(k):  # of a vector, in a reduce-scatter and in an all-gather
+    return (k - 1) / k, (k - 1) / k
+
+
 # %% [markdown] tags=["tensorflow"]
 # TensorFlow's *strategies*, which did chapter 14's data parallelism, are built on a few low-level
 # collective operations, which we call directly. Its reduce-scatter exists only for GPUs, so we use
@@ -244,6 +247,10 @@ def connect():
         return tf.raw_ops.CollectiveGatherV2(input=shard, instance_key=next(keys), **group)
 
     return SimpleNamespace(rank=rank, k=k, reduce_scatter=reduce_scatter, all_gather=all_gather)
+
+
+def fractions_sent(k):  # of a vector, in a reduce-scatter and in an all-gather
+    return (k - 1) / k, (k - 1) / k
 
 
 # %% [markdown] tags=["mxnet"]
@@ -290,16 +297,14 @@ def connect():
     return SimpleNamespace(rank=rank, k=k, reduce_scatter=reduce_scatter, all_gather=all_gather)
 
 
+def fractions_sent(k):  # of a vector, in a reduce-scatter and in an all-gather
+    return 1, 1 / k
+
+
 # %% [markdown] tags=["pytorch", "tensorflow"]
 # How much does a worker send? In a reduce-scatter, it sends every piece of its vector but its own.
 # In an all-gather, it passes on $k - 1$ shards. Either way, that is $(k - 1)/k$ of the whole
 # vector.
-
-
-# %% tags=["pytorch", "tensorflow"]
-def fractions_sent(k):
-    """The fraction of a vector that a worker sends in a reduce-scatter, and in an all-gather."""
-    return (k - 1) / k, (k - 1) / k
 
 
 # %% [markdown] tags=["mxnet"]
@@ -308,20 +313,20 @@ def fractions_sent(k):
 # between the workers, as on a GPU cluster, a worker would send $(k - 1)/k$ of the vector in each.)
 
 
-# %% tags=["mxnet"]
-def fractions_sent(k):
-    """The fraction of a vector that a worker sends in a reduce-scatter, and in an all-gather."""
-    return 1, 1 / k
-
-
 # %% [markdown]
 # ## 3. A model that runs one unit at a time
 #
-# Our model is a GPT that predicts the next character in windows, or passages, of Jane Austen's
-# text. First we train it in the ordinary way, in this one process, with the framework's own Adam.
-# That gives us the right answer, which every sharded run has to match.
+# Our model is a GPT that predicts the next character of Jane Austen's text. Stage 3 borrows the
+# weights for one part of it at a time, and we call such a part a **unit**. Ours are the embeddings,
+# each of the blocks, and the ending, which makes the logits. We lay all of a unit's weights end to
+# end in one long vector, which is easy to cut into equal shards.
+#
+# First we train it in the ordinary way, in this one process, with the framework's own Adam. Every
+# sharded run will have to match that.
 
-# %%
+
+# %% tags=["folded"]
+# Define the model, and each worker's part of the batches
 LR = 0.001
 
 
@@ -338,9 +343,10 @@ def batches(rank=0, k=1):
     return [(d2l.to_tensor(batch[:, :-1]), d2l.to_tensor(batch[:, 1:])) for batch in mine]
 
 
-# %% tags=["pytorch"]
-def mean_loss(scores, y):
-    return torch.nn.functional.cross_entropy(scores.flatten(0, 1), y.flatten())
+# %% tags=["pytorch", "folded"]
+# Define the loss, and an ordinary step
+def mean_loss(logits, y):
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), y.flatten())
 
 
 def plain_step(model, optimizer=None):
@@ -354,9 +360,10 @@ def plain_step(model, optimizer=None):
     return step
 
 
-# %% tags=["mxnet"]
-def mean_loss(scores, y):
-    return -mx.npx.pick(mx.npx.log_softmax(scores), y).mean()
+# %% tags=["mxnet", "folded"]
+# Define the loss, and an ordinary step
+def mean_loss(logits, y):
+    return -mx.npx.pick(mx.npx.log_softmax(logits), y).mean()
 
 
 def plain_step(model):
@@ -371,9 +378,10 @@ def plain_step(model):
     return step
 
 
-# %% tags=["tensorflow"]
-def mean_loss(scores, y):
-    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, scores))
+# %% tags=["tensorflow", "folded"]
+# Define the loss, and an ordinary step
+def mean_loss(logits, y):
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
 
 
 def plain_step(model):
@@ -387,13 +395,6 @@ def plain_step(model):
         optimizer.apply([tf.convert_to_tensor(g) for g in gradients], model.trainable_variables)
 
     return step
-
-
-# %% [markdown]
-# Stage 3 borrows the weights for one part of the model at a time. We call such a part a **unit**.
-# Ours are the embeddings, each of the blocks, and the ending, which turns the last block's output
-# into a score for each character. We lay all of a unit's weights end to end in one long vector,
-# which is easy to cut into equal shards.
 
 
 # %% tags=["pytorch"]
@@ -477,7 +478,7 @@ print(f"At 16 bytes each, training holds {16 * PARAMETERS / 1e6:.0f} MB.")
 # `upstream`. By the chain rule it returns two gradients: one for the unit's weights, and one for
 # its input, which is the `upstream` of the unit before. It runs the unit's forward pass again, as
 # chapter 08's recomputation did, so that nothing from the first pass has to be kept except the
-# input.
+# input. `adam` updates a plain vector, at step `t`, and does not care whether that is a shard.
 
 
 # %% tags=["pytorch"]
@@ -498,8 +499,8 @@ def backward(unit, vector, x, upstream):
     return gradient, x.grad
 
 
-def first_upstream(scores, y):
-    return torch.autograd.grad(mean_loss(scores.requires_grad_(), y), scores)[0]
+def first_upstream(logits, y):
+    return torch.autograd.grad(mean_loss(logits.requires_grad_(), y), logits)[0]
 
 
 # %% tags=["mxnet"]
@@ -520,12 +521,12 @@ def backward(unit, vector, x, upstream):
     return end_to_end(param.grad() for param in params), x.grad
 
 
-def first_upstream(scores, y):
-    scores.attach_grad()
+def first_upstream(logits, y):
+    logits.attach_grad()
     with mx.autograd.record():
-        loss = mean_loss(scores, y)
+        loss = mean_loss(logits, y)
     loss.backward()
-    return scores.grad
+    return logits.grad
 
 
 # %% tags=["tensorflow"]
@@ -544,16 +545,11 @@ def backward(unit, vector, x, upstream):
     return tape.gradient(output, [vector, x], output_gradients=upstream)
 
 
-def first_upstream(scores, y):
+def first_upstream(logits, y):
     with tf.GradientTape() as tape:
-        tape.watch(scores)
-        loss = mean_loss(scores, y)
-    return tape.gradient(loss, scores)
-
-
-# %% [markdown]
-# Last, here is Adam for a plain vector, with the same details as the framework's own. It neither
-# knows nor cares whether its vector is a whole unit or a shard. `t` counts the steps from 1.
+        tape.watch(logits)
+        loss = mean_loss(logits, y)
+    return tape.gradient(loss, logits)
 
 
 # %% tags=["pytorch"]
@@ -654,35 +650,54 @@ def sharded_update(me, state, gradients):
 
 
 # %% [markdown]
-# Each worker trains with every stage in turn, and keeps two counts for its last step. One is the
-# size of all the vectors that it holds, just after the backward pass. The other comes from the
-# operating system: `d2l.bytes_sent` asks it how many bytes this process has written to the network.
-# (Only Linux tells us. Elsewhere that column will say `nan`.)
+# Each worker trains with every stage in turn, and asks the operating system two things about its
+# last step. One is how far its **resident memory**, the memory that the process really occupies,
+# has risen at the peak. The other is how many bytes it wrote to the network. (Only Linux tells us
+# that, so elsewhere you will see `nan`.)
+#
+# **Predict:** stages 0, 1 and 2 make one reduce-scatter and one all-gather for each unit. How many
+# times as much does stage 3 send?
+
+
+# %% tags=["folded"]
+# Measure a job, in workers whose allocators hand freed memory back at once
+def launch_to_measure(worker, **arguments):
+    setting = {"MALLOC_MMAP_THRESHOLD_": "65536", "TF_CPU_ALLOCATOR_USE_BFC": "false"}
+    setting["TF_ENABLE_ONEDNN_OPTS"] = "0"  # oneDNN keeps a pool of memory too
+    with patch.dict(os.environ, setting):  # only for these workers, since it slows them down
+        return d2l.launch(worker, WORKERS, timeout=TIMEOUT, **arguments)
+
+
+def measured(make_job, me, how, data):
+    gc.collect()  # frees what is left of the previous job
+    before = psutil.Process().memory_info().rss
+    job = make_job(me, how)
+    for X, y in data[:-1]:
+        job.step(X, y)
+    sent = d2l.bytes_sent()
+    peak = d2l.peak_memory(lambda: job.step(*data[-1]))
+    return job, {"memory": peak - before, "sent": d2l.bytes_sent() - sent, "weights": job.weights()}
 
 
 # %%
-def all_weights(me, state):
-    return flat(me.all_gather(w) if state.stage == 3 else w for w in state.weights)
+class ByHand:
+    def __init__(self, me, stage):
+        self.me, self.state = me, new_state(me, stage, me.model)
+
+    def step(self, X, y):
+        sharded_update(self.me, self.state, sharded_gradients(self.me, self.state, X, y))
+
+    def weights(self):
+        return flat(
+            self.me.all_gather(w) if self.state.stage == 3 else w for w in self.state.weights
+        )
 
 
 def by_hand_worker():
-    me, model, results = connect(), new_model(), []
-    data = batches(me.rank, me.k)
-    for stage in STAGES:
-        state = new_state(me, stage, model)
-        for X, y in data[:STEPS]:
-            before = d2l.bytes_sent()
-            gradients = sharded_gradients(me, state, X, y)
-            held = 4 * sum(map(len, state.weights + gradients + state.m + state.v))
-            sharded_update(me, state, gradients)
-            sent = d2l.bytes_sent() - before
-        results.append({"held": held, "sent": sent, "weights": all_weights(me, state)})
-    return results
-
-
-# %% [markdown]
-# **Predict:** will the four stages end with the same weights as one process, or only with weights
-# that are about as good?
+    me = connect()
+    me.model, data = new_model(), batches(me.rank, me.k)[:STEPS]
+    measured(ByHand, me, 3, data[:1])  # thrown away, since it also loads the framework's code
+    return [measured(ByHand, me, stage, data)[1] for stage in STAGES]
 
 
 # %% tags=["nbval-check-output"]
@@ -693,63 +708,49 @@ def check_weights(weights, steps):
     assert error < 0.001 * moved, f"the weights are off by {error:.2g}, having moved {moved:.2g}"
 
 
-results = d2l.launch(by_hand_worker, WORKERS, timeout=TIMEOUT)
-for stage in STAGES:
-    for worker_results in results:
+results = launch_to_measure(by_hand_worker)
+for worker_results in results:
+    for stage in STAGES:
         check_weights(worker_results[stage]["weights"], STEPS)
-    print(f"Stage {stage}: every worker has one process's weights, to 0.1% of how far they moved.")
+print("In every stage, every worker has one process's weights, to 0.1% of how far they moved.")
 
-# %% [markdown]
-# They are the same, apart from rounding. Sharding changes *where* each number is kept, and changes
-# none of the arithmetic. So you can turn it on without tuning anything again.
-#
-# Now for the counts. Stages 0, 1 and 2 make one reduce-scatter and one all-gather for each unit.
-# Stage 3 has no all-gather in its update, but it makes one in each of the two passes.
-#
-# **Predict:** how much more does stage 3 send than plain data parallelism?
-
-
-# %%
-def bytes_to_send(stage, k):
-    """By one of k workers in a step, for each parameter of the model."""
-    in_a_reduce_scatter, in_an_all_gather = fractions_sent(k)
-    all_gathers = 2 if stage == 3 else 1
-    return 4 * (in_a_reduce_scatter + all_gathers * in_an_all_gather)
-
-
+# %% tags=["folded"]
+# Set the measurements beside the formulas
+# alt: The measured peak memory of one worker in each of the four stages, as bars, with a mark for
+# alt: the formula. The bars get shorter at each stage, and each reaches a little beyond its mark.
 rows = []
-for stage in STAGES:
-    held, sent = (np.array([r[stage][what] for r in results]) for what in ("held", "sent"))
-    held, sent = held / PARAMETERS, sent / PARAMETERS
-    d2l.expect("the bytes held", held, [bytes_held(stage, WORKERS)] * WORKERS)
+for stage, result in enumerate(results[0]):
+    in_a_reduce_scatter, in_an_all_gather = fractions_sent(WORKERS)
+    to_send = 4 * (in_a_reduce_scatter + (2 if stage == 3 else 1) * in_an_all_gather)
     if sys.platform == "linux":
-        d2l.expect("the bytes sent", sent, [bytes_to_send(stage, WORKERS)] * WORKERS, rtol=0.02)
-    rows.append({"stage": stage, "held, predicted": bytes_held(stage, WORKERS), "held": held.max()})
-    rows[-1] |= {"sent, predicted": bytes_to_send(stage, WORKERS), "sent": sent.max()}
-print("Bytes for each parameter, on one worker, in one step:")
-d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ".2f"))
-
-# %% [markdown] tags=["pytorch", "tensorflow"]
-# Both predictions hold. With two workers, the memory falls from 16 bytes a parameter to 12, 10
-# and 8.
-#
-# **Stages 1 and 2 cost no extra traffic at all, and stage 3 sends 1.5 times as much**, because
-# it needs three collectives in place of two.
-
-# %% [markdown] tags=["mxnet"]
-# Both predictions hold. With two workers, the memory falls from 16 bytes a parameter to 12, 10
-# and 8.
-#
-# **Stages 1 and 2 cost no extra traffic at all, and stage 3 needs three collectives in place of
-# two.** For our workers that is a third more to send, since their all-gather is the cheaper one.
-# With direct links it would be 1.5 times as much.
+        d2l.expect("the bytes sent", result["sent"] / PARAMETERS, to_send, rtol=0.02)
+    row = {"stage": stage, "held, by formula": bytes_held(stage, WORKERS)}
+    row |= {"measured peak": result["memory"] / PARAMETERS, "sent, by formula": to_send}
+    rows.append(row | {"sent": result["sent"] / PARAMETERS})
+peaks = [row["measured peak"] for row in rows]
+if sys.platform == "linux":  # other systems may hold on to the previous job's memory
+    d2l.claim(max(np.diff(peaks)) < 0, f"each stage should need less memory: {peaks}")
+fig, ax = plt.subplots(figsize=(8, 2.6))
+names = [f"stage {stage}" for stage in STAGES]
+ax.barh(names, peaks, label="measured peak")
+ax.plot([row["held, by formula"] for row in rows], names, "k|", ms=18, mew=2, label="the formula")
+ax.set(xlabel="memory of one worker (bytes for each parameter)", ylim=(3.6, -0.6))
+ax.grid(False)
+d2l.legend_beside(ax)
+plt.show()
+print("Memory and traffic are in bytes for each parameter, on one worker.")
+d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ".1f"))
 
 # %% [markdown]
-# Our count of what is held leaves out three things. The first is the units' inputs, which we keep
-# for the backward pass. The second is the unit that is in use, with its whole weights and its whole
-# gradient. That is why units should be small: with the entire model as one unit, stage 3 would
-# gather everything at once. The third is the whole model, which we built in order to cut the first
-# weights from it. A model that really doesn't fit has to be made one unit at a time.
+# Sharding changes *where* each number is kept, and none of the arithmetic, so you can turn it on
+# without tuning anything again. **Stages 1 and 2 send nothing extra.** Stage 3 needs three
+# collectives in place of two, since it gathers the weights in each of the two passes. Where workers
+# send straight to each other, that is 1.5 times the traffic.
+#
+# Each stage lowers the peak, but every peak is above the formula's figure. The formula leaves out
+# what lives only briefly: Adam's temporary vectors, the buffers of the collectives, and the whole
+# weights and gradient of the unit in use. All of those grow with the unit, so units should be
+# small. With the entire model as one unit, stage 3 would gather everything at once.
 #
 # ## 5. The real engine
 #
@@ -845,7 +846,7 @@ def join_engine():
 
 # %% [markdown] tags=["tensorflow"]
 # The step is our stage 3 again, but see what is missing from it: there are no ranks, no slices and
-# no sums over the workers. `pack` declares each worker's windows to be its part of one global
+# no sums over the workers. `pack` declares each worker's sequences to be its part of one global
 # batch. Keras's optimizers cannot hold DTensors, so we keep our own `adam`.
 
 
@@ -943,42 +944,17 @@ def new_job(me, sharded):
 
 
 # %% [markdown]
-# This time we don't count vectors, but ask the operating system how much memory the worker really
-# occupies. That is called its **resident memory**. We note it before the job is made, and take its
-# peak during a step. The rise includes everything that the job adds: its arrays, activations,
-# temporary results, and the engine's own buffers.
-#
-# Two precautions keep the measurement honest. A first job is thrown away, because it also loads the
-# framework's code into memory. And Linux's memory allocator normally keeps freed memory for later,
-# so we ask it to hand large pieces back at once.
-
-
-# %%
-def launch_to_measure(worker, **arguments):
-    setting = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # bytes. New processes read it as they start.
-    with patch.dict(os.environ, setting):  # only for these workers, since it slows them down
-        return d2l.launch(worker, WORKERS, timeout=TIMEOUT, **arguments)
-
-
-def measured_job(me, sharded, data):
-    gc.collect()  # frees what is left of the previous job
-    before = psutil.Process().memory_info().rss
-    job = new_job(me, sharded)
-    for X, y in data[:-1]:
-        job.step(X, y)
-    sent = d2l.bytes_sent()
-    peak = d2l.peak_memory(lambda: job.step(*data[-1]))
-    return job, {"memory": peak - before, "sent": d2l.bytes_sent() - sent, "weights": job.weights()}
+# An engine has buffers of its own, so we measure it as we did our own stages.
 
 
 # %% tags=["pytorch", "tensorflow"]
 def engine_worker(finish, folder):
     me = join_engine()
     data = batches(me.rank, me.k)[:STEPS]
-    measured_job(me, True, data[:1])  # the job that is thrown away
-    plain = measured_job(me, False, data)[1]
-    job, sharded = measured_job(me, True, data)
-    finish(me, job, folder)
+    measured(new_job, me, True, data[:1])  # the job that is thrown away
+    plain = measured(new_job, me, False, data)[1]
+    job, sharded = measured(new_job, me, True, data)
+    finish(me, job, folder)  # saves it, for section 6
     return {"plain": plain, "sharded": sharded}
 
 
@@ -992,16 +968,12 @@ def servers_memory():
 def engine_worker():
     me = join_engine()
     data = batches(me.rank, me.k)[:STEPS]
-    measured_job(me, False, data[:1])  # the job that is thrown away
-    plain = measured_job(me, False, data)[1]
+    measured(new_job, me, False, data[:1])  # the job that is thrown away
+    plain = measured(new_job, me, False, data)[1]
     before = servers_memory()
-    sharded = measured_job(me, True, data)[1]
+    sharded = measured(new_job, me, True, data)[1]
     return {"plain": plain, "sharded": sharded | {"servers": servers_memory() - before}}
 
-
-# %% [markdown] tags=["pytorch", "tensorflow"]
-# Before they end, the workers will `save` the sharded job. The next section looks at what they
-# wrote.
 
 # %% tags=["pytorch"]
 import torch.distributed.checkpoint as dcp
@@ -1037,7 +1009,8 @@ predicted = {"plain": bytes_held(0, WORKERS), "sharded": bytes_held(3, WORKERS)}
 results = launch_to_measure(engine_worker)
 predicted = {"plain": bytes_held(0, WORKERS), "sharded": 4 + 4}  # the weights and the gradients
 
-# %%
+# %% tags=["folded"]
+# Check the weights, and set the memory beside its prediction
 memory, sent = {}, {}
 for way in ("plain", "sharded"):
     for worker_results in results:
@@ -1046,38 +1019,24 @@ for way in ("plain", "sharded"):
     sent[way] = results[0][way]["sent"] / PARAMETERS
 print("Both ways, every worker has one process's weights.")
 
-fall = memory["plain"] - memory["sharded"]
-expected = (predicted["plain"] - predicted["sharded"]) * PARAMETERS / 1e6
-for rank in range(WORKERS):
-    print(f"Worker {rank} needs {fall[rank]:.0f} MB less. We predicted {expected:.0f} MB.")
-print("Bytes sent for each parameter: {plain:.1f} plain, and {sharded:.1f} sharded.".format(**sent))
 if sys.platform == "linux":  # other systems may hold on to the previous job's memory
-    d2l.claim(all(fall > 0), "sharding saved no memory. Try more LAYERS.")
-
-# %% tags=["folded"]
-# Plot each worker's memory
-# alt: The measured memory of each worker, plain and sharded, as bars. A mark on each bar shows the
-# alt: prediction for the weights, gradients and optimizer's state. The sharded bars are clearly
-# alt: shorter, and every bar reaches beyond its mark.
-fig, ax = plt.subplots(figsize=(8.5, 3))
-for way, colour in (("plain", "C0"), ("sharded", "C2")):
-    names = [f"{way}, worker {rank}" for rank in range(WORKERS)]
-    ax.bar_label(ax.barh(names, memory[way], color=colour), fmt="%.0f", padding=3)
-    marks = [predicted[way] * PARAMETERS / 1e6] * WORKERS
-    (mark,) = ax.plot(marks, names, "k|", ms=22, mew=2)
-mark.set_label("predicted")
-ax.set(xlabel="rise in resident memory, at its peak in a step (MB)")
-ax.invert_yaxis()
-ax.grid(False)
-ax.legend(loc="lower right", frameon=True, markerscale=0.5)
-plt.show()
+    d2l.claim(
+        all(memory["sharded"] < memory["plain"]), "sharding saved no memory. Try more LAYERS."
+    )
+d2l.Table(
+    {
+        "engine": way,
+        "predicted (MB)": f"{predicted[way] * PARAMETERS / 1e6:.0f}",
+        "measured on each worker (MB)": ", ".join(f"{each:.0f}" for each in memory[way]),
+        "bytes sent for each parameter": f"{sent[way]:.1f}",
+    }
+    for way in memory
+)
 
 # %% [markdown]
-# The memory falls by roughly what we predicted, but it does not halve. Each bar goes beyond its
-# mark. Part of that excess is the activations and the temporary results, which sharding does not
-# touch. The rest is the engine's own buffers for what it sends, which need not be the same size in
-# both cases. On a real GPU, too, the formula gives a lower bound, and you should leave room above
-# it.
+# The memory falls a long way, but it does not halve. The activations, the temporary results and the
+# engine's buffers are not sharded. On a GPU too, the formula gives a lower bound, and you should
+# leave room above it.
 
 # %% [markdown] tags=["pytorch"]
 # The engine sent twice what plain data parallelism did, and not 1.5 times. With two workers, its
@@ -1188,7 +1147,7 @@ def resuming_worker(folder):
             vectors[i] = mx.np.array(own_shard(me, whole))
     for X, y in batches(me.rank, me.k)[STEPS:]:
         sharded_update(me, state, sharded_gradients(me, state, X, y))
-    return all_weights(me, state)
+    return flat(map(me.all_gather, state.weights))
 
 
 os.environ["DMLC_NUM_SERVER"] = "1"
@@ -1204,8 +1163,7 @@ for path in sorted(Path(place.name).iterdir()):
 # There is one large file for each worker. Between them they hold 12 bytes a parameter: the weight,
 # $m$ and $v$. Gradients need not be saved, since the next step makes new ones.
 #
-# **Predict:** three workers now take over, with the same global batches. Do they arrive where one
-# process did, which was never interrupted?
+# Now three workers take over, with the same global batches.
 
 # %% tags=["nbval-check-output"]
 resumed = d2l.launch(resuming_worker, LATER_WORKERS, timeout=TIMEOUT, folder=place.name)
@@ -1215,20 +1173,20 @@ print(f"{STEPS} steps on {WORKERS} workers, then {STEPS} on {LATER_WORKERS},", e
 print(f"give the weights of {2 * STEPS} steps in one process.")
 
 # %% [markdown]
-# They do, because we kept the *global* batch the same, and gave each worker a smaller part of it.
-# On several machines, the folder has to be on a disk that all of them can reach.
+# They arrive where one process did, because we kept the *global* batch the same, and gave each
+# worker a smaller part of it. On several machines, the folder has to be on a disk that all of them
+# can reach.
 #
 # Checkpoints matter more now than they did. In plain data parallelism, any worker that survives a
 # crash has the whole model. Here, when one worker dies, its shards are gone, and the rest cannot go
-# on. `d2l.launch` then stops them all, and says which one died. You start again from the last
-# *complete* checkpoint, so write each one to a new folder, and keep the old one until every worker
-# has finished.
+# on. You start again from the last *complete* checkpoint, so write each one to a new folder, and
+# keep the old one until every worker has finished.
 #
 # ## 7. Which stage should you use?
 #
-# Stage 1 sends no more bytes than plain data parallelism, so start there. Stage 3 saves far more
-# memory, but it sends more. That costs you no time if the sending is over before the computing is.
-# We can work out when that is so.
+# Stages 1 and 2 need not send more bytes than plain data parallelism, so start there. Stage 3 saves
+# far more memory, but it sends more. That costs you no time if the sending is over before the
+# computing is. We can work out when that is so.
 #
 # Say that each worker has $b$ tokens in a step, and does $F$ FLOPs a second. Chapter 17 counted 6
 # FLOPs for each parameter and token, so for each parameter the worker computes for $6b / F$
@@ -1254,24 +1212,20 @@ rows = [
 d2l.Table(rows)
 
 # %% [markdown]
-# Inside one machine, a thousand tokens for each GPU are enough, so stage 3 is nearly free. Over
-# ordinary Ethernet, it would need far more tokens than a GPU's memory can hold activations for.
-# Gradient accumulation does not help stage 3, since every micro-batch has to gather the weights
-# again. Stage 2 must also reduce-scatter the gradient of every micro-batch. Stages 0 and 1 add
-# those gradients up first, and send only once for each update, so they are the ones for a slow
-# network.
+# By this estimate, a thousand tokens for each GPU are enough to hide stage 3's traffic inside one
+# machine. Over ordinary Ethernet, it would need far more tokens than a GPU's memory can hold
+# activations for. Gradient accumulation does not help stage 3, since every micro-batch has to
+# gather the weights again. Stage 2 must also reduce-scatter the gradient of every micro-batch.
+# Stages 0 and 1 add those gradients up first, and send only once for each update, so they are the
+# ones for a slow network.
 #
 # A common compromise is **hybrid sharding**: the GPUs of one machine, whose links are fast, share
 # one copy of the model between them, and the machines do plain data parallelism. And when there are
 # so many GPUs that the global batch cannot give each of them $F / w$ tokens, you need the methods
 # of [chapter 22](22_tensor_and_pipeline_parallel.ipynb).
 #
-# You will often meet the stages under the names that other libraries give them. **DeepSpeed** is
-# the PyTorch library in which ZeRO first appeared [3]. We have not run it here. Its stage is one
-# setting, `"zero_optimization": {"stage": 2}`, with the same numbers as ours. The table has the
-# nearest choice in each framework. In TensorFlow's engine, DTensor, a tensor's *layout* says
-# whether it is split or whole. MXNet's *servers* are extra processes, through which its workers
-# talk.
+# **DeepSpeed**, the library in which ZeRO first appeared, numbers its stages as we do [3]. Here is
+# the nearest choice in each framework.
 #
 # | DeepSpeed's stage | What is sharded | The nearest in PyTorch itself | In TensorFlow's DTensor | In MXNet |
 # |:--|:--|:--|:--|:--|
@@ -1280,8 +1234,8 @@ d2l.Table(rows)
 # | 2 | and the gradients | `fully_shard` with `reshard_after_forward=False` | split the gradients too | by hand only |
 # | 3 | and the weights | `fully_shard` | split the weights too | by hand only |
 #
-# DeepSpeed can also **offload** the shards to the CPU's memory, or even to a disk. That lets a
-# single GPU train a much larger model, at the price of copying them in and out on every step.
+# DeepSpeed can also **offload** the shards to the CPU's memory, at the price of copying them on
+# every step.
 #
 # ## Where the frameworks differ
 #
@@ -1306,10 +1260,10 @@ d2l.Table(rows)
 # - Each worker saves its own shards. With a record of where they belong, any number of workers can
 #   resume.
 #
-# **Recipe: a sharded worker.** Paste the first cell. The second shows it at work, with a
-# [`loss_fn`](../../docs/recipes.md#your-loss) for least squares. Here it runs alone, so there is
-# nothing to shard. The [cluster guide](../../docs/cluster.md) shows how to start the two cells, as
-# one script, on several machines.
+# **Recipe: a sharded worker.** Copy the whole of the next code cell into your project. The cell
+# after it shows it at work, with a [`loss_fn`](../../docs/recipes.md#your-loss) for least squares.
+# Here it runs alone, so there is nothing to shard. The [cluster guide](../../docs/cluster.md) shows
+# how to start the two cells, as one script, on several machines.
 
 # %% [markdown] tags=["mxnet"]
 # There, the same file also starts the servers, which hold the shards, and a *scheduler*, which

@@ -128,80 +128,101 @@ MISTAKES = {
 
 # %% [markdown]
 # **4. Lab: split the loss.** We let every worker repeat the ending. In a real model that is very
-# costly: 8,000 tokens and a vocabulary of 128,000 make a billion scores. So the last matrix is cut
-# by columns, and each worker has the scores for its own equal, consecutive slice of the vocabulary.
-# Gathering them would undo the saving. Compute the cross-entropy, and its gradient, without doing
-# that.
+# costly: 8,000 tokens and a vocabulary of 128,000 make a billion logits. So the last matrix is cut
+# by columns, and each worker has the logits for its own equal, consecutive slice of the vocabulary.
+# Gathering them would undo the saving. Compute the cross-entropy without doing that.
 #
-# `scores` is this worker's NumPy array, with a row for each token. `targets` holds each token's
-# right answer, as a position in the *whole* vocabulary. Return the mean loss, which every worker
-# must know, and its gradient with respect to this worker's `scores`.
+# `logits` is this worker's tensor, with a row for each token. `targets` holds each token's right
+# answer, as a position in the *whole* vocabulary. Return the mean loss, as a tensor. Every worker
+# must get the same loss, and autograd must find the right gradient for its own `logits`.
 #
-# The judge runs your function on every worker at once, in threads. `me` has `rank`, `k`, and
-# `me.all_reduce(array, how)`, where `how` is `"sum"` or `"max"`. You may all-reduce at most three
-# numbers for each token.
+# `me` has `rank`, `k`, and `me.all_reduce(tensor, how)`, where `how` is `"sum"` or `"max"`.
+# Autograd cannot see through it, so use section 2's `operation`. You may all-reduce at most **three
+# numbers for each token**, in both passes together.
 #
-# Recall that a token's loss is $\log \sum_j e^{z_j} - z_y$, where $z_j$ is the score of word $j$,
-# and $y$ is the target. Its gradient is the softmax of the scores, minus 1 at the target. For the
-# mean loss, divide that by the number of tokens. Some of the judge's scores are in the thousands,
-# so $e^{z_j}$ would overflow. [Chapter 18](18_attention_in_tiles.ipynb) had the same problem.
+# A token's loss is $\log \sum_j e^{z_j} - z_y$, where $z_j$ is the logit of word $j$, and $y$ is
+# the target. Some of the judge's logits are in the thousands, so $e^{z_j}$ would overflow.
+
+
+# %% tags=["pytorch", "folded"]
+# How the judge finds a loss and its gradient
+def with_gradient(function, logits):
+    loss = function(logits.requires_grad_())
+    assert getattr(loss, "shape", None) == (), "it should return the loss as a tensor with no axes"
+    assert loss.requires_grad, "autograd cannot get from the loss back to the logits"
+    return loss, torch.autograd.grad(loss, logits)[0]
+
+
+# %% tags=["mxnet", "folded"]
+# How the judge finds a loss and its gradient
+def with_gradient(function, logits):
+    logits.attach_grad()
+    with mx.autograd.record():
+        loss = function(logits)
+    assert getattr(loss, "shape", None) == (), "it should return the loss as a tensor with no axes"
+    loss.backward()
+    return loss, logits.grad
+
+
+# %% tags=["tensorflow", "folded"]
+# How the judge finds a loss and its gradient
+def with_gradient(function, logits):
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        loss = function(logits)
+    assert getattr(loss, "shape", None) == (), "it should return the loss as a tensor with no axes"
+    return loss, tape.gradient(loss, logits, unconnected_gradients="zero")
+
+
+# %% tags=["folded"]
+# The judge runs the workers in turn, again and again. Each round settles one more all-reduce.
+from functools import partial
+
+
+def run_workers(answer, slices, targets):
+    posted = [[] for _ in slices]
+    for done in itertools.count():
+        known, posted, results = posted, [[] for _ in slices], []
+        for rank, mine in enumerate(posted):
+
+            def all_reduce(tensor, how, mine=mine, known=known):
+                mine.append(np.array(d2l.to_numpy(tensor)))
+                everybody = [each[len(mine) - 1] for each in known] if known[0] else mine[-1:]
+                return d2l.to_tensor({"sum": np.sum, "max": np.max}[how](everybody, axis=0))
+
+            me = SimpleNamespace(rank=rank, k=len(slices), all_reduce=all_reduce)
+            loss = partial(answer, me)
+            results.append(
+                with_gradient(lambda z, f=loss: f(z, targets), d2l.to_tensor(slices[rank]))
+            )
+            numbers = sum(map(np.size, mine)) / len(targets)
+            assert numbers <= 3, f"it all-reduces {numbers:g} numbers for each token"
+        assert len(set(map(len, posted))) == 1, "the workers did not all make the same calls"
+        if done >= len(posted[0]):
+            return results
+
 
 # %% tags=["judge"]
 # The judge of exercise 4
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier, BrokenBarrierError
-
 from scipy.special import log_softmax
 
 
-def losses_of_workers(answer, slices, targets):
-    k, counts = len(slices), np.zeros(len(slices))
-    barrier, posted = Barrier(k, timeout=5), {}
-
-    def call(rank):
-        def all_reduce(array, how):
-            posted[rank] = np.array(array, float)
-            counts[rank] += np.size(array)
-            barrier.wait()
-            result = {"sum": np.sum, "max": np.max}[how]([posted[i] for i in range(k)], axis=0)
-            barrier.wait()
-            return result
-
-        me = SimpleNamespace(rank=rank, k=k, all_reduce=all_reduce)
-        with np.errstate(all="ignore"):  # an overflow shows in the result
-            return answer(me, slices[rank].copy(), targets.copy())
-
-    with ThreadPoolExecutor(k) as pool:
-        calls = [pool.submit(call, rank) for rank in range(k)]
-    for error in (done.exception() for done in calls):
-        if error and not isinstance(error, BrokenBarrierError):
-            raise error
-    assert not barrier.broken, "the workers did not all make the same calls"
-    assert counts.max() <= 3 * len(targets), (
-        f"it sends {counts.max() / len(targets):g} numbers a token"
-    )
-    return [done.result() for done in calls]
-
-
-# %% tags=["judge"]
-# The judge of exercise 4, continued
 def judge_loss(answer, seed=None):
     rng = np.random.default_rng(seed)
-    for k, size in [(1, 1), (2, 1), (4, 1), (3, 2000)]:
-        scores, targets = size * rng.normal(size=(30, 24)), rng.integers(24, size=30)
-        right = np.eye(24)[targets]
-        loss = -np.sum(right * log_softmax(scores, axis=1)) / 30
-        gradients = np.split((np.exp(log_softmax(scores, axis=1)) - right) / 30, k, axis=1)
-        results = losses_of_workers(answer, np.split(scores, k, axis=1), targets)
-        for rank, got in enumerate(results):
-            case = f"with {k} workers and scores of about {size}, rank {rank}'s"
-            assert isinstance(got, tuple) and len(got) == 2, "return the loss and the gradient"
-            d2l.expect(f"{case} loss", got[0], loss)
-            d2l.expect(f"{case} gradient", got[1], gradients[rank], atol=1e-7)
+    for k, size in [(2, 1), (4, 1), (3, 2000)]:
+        logits, targets = np.float32(size * rng.normal(size=(30, 24))), rng.integers(24, size=30)
+        right, log_p = np.eye(24)[targets], log_softmax(logits.astype(float), axis=1)
+        gradients = np.split((np.exp(log_p) - right) / 30, k, axis=1)
+        with np.errstate(all="ignore"):  # an overflow shows in the result
+            results = run_workers(answer, np.split(logits, k, axis=1), d2l.to_tensor(targets))
+        for rank, (loss, gradient) in enumerate(results):
+            case = f"with {k} workers and logits of about {size}, rank {rank}'s"
+            d2l.expect(f"{case} loss", loss, -np.sum(right * log_p) / 30, rtol=1e-4)
+            d2l.expect(f"{case} gradient", gradient, gradients[rank], atol=2e-5)
 
 
 # %% tags=["exercise", "lab"]
-def split_cross_entropy(me, scores, targets):
+def split_cross_entropy(me, logits, targets):
     raise NotImplementedError
 
 
@@ -209,29 +230,60 @@ d2l.check(split_cross_entropy, judge_loss)
 
 # %% [markdown] tags=["solution"]
 # A token's loss needs three things from the whole vocabulary, and each is one number. The first is
-# the largest score, which we subtract from all of them so that nothing overflows. The second is the
-# sum of the exponentials. The third is the target's score. Only one worker has that, so the others
-# contribute zero to a sum.
+# the largest logit, which we subtract so that nothing overflows. It cancels out of the loss, so it
+# needs no gradient. The second is the sum of the exponentials, and the third is the target's logit,
+# which only one worker has. Both are partial sums, so both go through `leave`.
 #
-# The gradient then needs no communication at all. For 8,000 tokens, each worker all-reduces 24,000
-# numbers, where gathering the scores would have moved a billion.
+# The backward pass then needs no communication at all. For 8,000 tokens, each worker all-reduces
+# 24,000 numbers, where gathering the logits would have moved a billion.
 
 
-# %% tags=["solution", "nbval-check-output"]
-def split_cross_entropy(me, scores, targets):
-    tokens, size = scores.shape
-    largest = me.all_reduce(scores.max(axis=1), "max")
-    shifted = scores - largest[:, None]
-    exponentials = np.exp(shifted)
-    totals = me.all_reduce(exponentials.sum(axis=1), "sum")
+# %% tags=["pytorch", "solution", "nbval-check-output"]
+def split_cross_entropy(me, logits, targets):
+    leave = operation(lambda x: me.all_reduce(x, "sum"), lambda gradient: gradient)
+    size = logits.shape[1]
+    largest = logits.detach().amax(dim=1, keepdim=True)
+    shifted = logits - me.all_reduce(largest, "max")
+    totals = leave(shifted.exp().sum(dim=1))
 
     my_words = me.rank * size + np.arange(size)
-    is_target = my_words == targets[:, None]  # a row is all False if another worker has it
-    target_scores = me.all_reduce((shifted * is_target).sum(axis=1), "sum")
+    is_target = d2l.to_tensor(1.0 * (my_words == d2l.to_numpy(targets)[:, None]))
+    target_logits = leave((shifted * is_target).sum(dim=1))  # zero from the other workers
+    return (totals.log() - target_logits).mean()
 
-    loss = np.mean(np.log(totals) - target_scores)
-    gradient = (exponentials / totals[:, None] - is_target) / tokens
-    return loss, gradient
+
+d2l.check(split_cross_entropy, judge_loss, strict=True)
+
+
+# %% tags=["mxnet", "solution", "nbval-check-output"]
+def split_cross_entropy(me, logits, targets):
+    leave = operation(lambda x: me.all_reduce(x, "sum"), lambda gradient: gradient)
+    size = logits.shape[1]
+    largest = logits.detach().max(axis=1, keepdims=True)
+    shifted = logits - me.all_reduce(largest, "max")
+    totals = leave(mx.np.exp(shifted).sum(axis=1))
+
+    my_words = me.rank * size + np.arange(size)
+    is_target = d2l.to_tensor(1.0 * (my_words == d2l.to_numpy(targets)[:, None]))
+    target_logits = leave((shifted * is_target).sum(axis=1))  # zero from the other workers
+    return (mx.np.log(totals) - target_logits).mean()
+
+
+d2l.check(split_cross_entropy, judge_loss, strict=True)
+
+
+# %% tags=["tensorflow", "solution", "nbval-check-output"]
+def split_cross_entropy(me, logits, targets):
+    leave = operation(lambda x: me.all_reduce(x, "sum"), lambda gradient: gradient)
+    size = logits.shape[1]
+    largest = tf.reduce_max(tf.stop_gradient(logits), axis=1, keepdims=True)
+    shifted = logits - me.all_reduce(largest, "max")
+    totals = leave(tf.reduce_sum(tf.exp(shifted), axis=1))
+
+    my_words = me.rank * size + np.arange(size)
+    is_target = d2l.to_tensor(1.0 * (my_words == d2l.to_numpy(targets)[:, None]))
+    target_logits = leave(tf.reduce_sum(shifted * is_target, axis=1))  # zero from the other workers
+    return tf.reduce_mean(tf.math.log(totals) - target_logits)
 
 
 d2l.check(split_cross_entropy, judge_loss, strict=True)
@@ -241,14 +293,12 @@ judge_loss(split_cross_entropy, seed=31_337)
 
 # %% tags=["mistakes"]
 MISTAKES = {
-    "subtracts its own largest score": (
-        'me.all_reduce(scores.max(axis=1), "max")',
-        "scores.max(axis=1)",
-    ),
-    "subtracts nothing": ("scores - largest[:, None]", "scores"),
+    "subtracts its own largest logit": ('me.all_reduce(largest, "max")', "largest"),
+    "subtracts nothing": ('me.all_reduce(largest, "max")', "0"),
     "forgets where its slice starts": ("me.rank * size + ", ""),
-    "sends every score": (
-        'me.all_reduce(exponentials.sum(axis=1), "sum")',
-        'me.all_reduce(exponentials, "sum").sum(axis=1)',
+    "hides the sum from autograd": (
+        "totals = leave(",
+        'totals = (lambda x: me.all_reduce(x, "sum"))(',
     ),
+    "sends every logit": ("    size =", '    me.all_reduce(logits, "sum")\n    size ='),
 }

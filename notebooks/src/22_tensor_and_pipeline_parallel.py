@@ -15,10 +15,10 @@
 # The alternative is **model parallelism**: leave the weights where they are, and send the
 # activations to them. There are two ways to cut a model. **Tensor parallelism** cuts every layer,
 # so that several workers share each matrix product. **Pipeline parallelism** cuts between layers,
-# so that each worker is one station on an assembly line. (It has nothing to do with chapter 11's
-# input pipeline.) You will build both in real processes, check their gradients against the unsplit
-# model's, and measure what each costs. Then you will write a planner that chooses among all the
-# kinds of parallelism, and test it on published runs with up to 3,072 GPUs.
+# so that each worker is one station on an assembly line. You will build both in real processes,
+# check their gradients against the unsplit model's, and measure what each costs. Neither is a way
+# to make a small model fast. You cut a model because it does not fit, or because the batch is too
+# small to share among more workers.
 #
 # **You need:** gradient accumulation and recomputation from [chapter
 # 08](08_memory_and_precision.ipynb), custom gradients from [chapter
@@ -72,8 +72,8 @@ import tensorflow as tf
 # Sized for a two-core laptop. With more time, try the larger value beside each.
 WORKERS = 2  # it must divide LAYERS and HEADS; larger: 4, given four free cores
 WIDTH, LAYERS, HEADS = 128, 4, 4  # of the GPT; larger: 512, 8, 8
-CONTEXT, BATCH = 64, 32  # tokens in a passage, and passages in a batch. 8 must divide BATCH.
-ROUNDS = 5  # of each timing; larger: 25
+CONTEXT, BATCH = 64, 32  # tokens in a sequence, and sequences in a batch. 8 must divide BATCH.
+ROUNDS = 9  # of each timing; larger: 25
 TIMEOUT = 3600  # seconds, after which workers are stopped
 SEED = 0
 if d2l.QUICK:  # only under `make test`, so you can ignore it
@@ -139,8 +139,8 @@ for name, y in (("columns", by_columns), ("rows", by_rows)):
     print(f"With A cut by {name}, the error is {error:.0%}.")
 
 # %% [markdown]
-# It would not. A cut by rows leaves partial sums, and the activation function of a sum is not the
-# sum of the activation functions. We would need a second all-reduce, before it.
+# It would not. A cut by rows leaves partial sums, and $\text{GELU}(a + b)$ is not $\text{GELU}(a) +
+# \text{GELU}(b)$. We would need a second all-reduce, before it.
 #
 # Attention splits in the same way, because its **heads** are independent of each other. Each head
 # has its own columns in the matrices that make the queries, keys and values. So cutting those three
@@ -156,15 +156,16 @@ for name, y in (("columns", by_columns), ("rows", by_rows)):
 # this whole chapter.
 
 
-# %%
+# %% tags=["folded"]
+# Define the model, a batch, and matrices_of(model, read)
 def new_model():
     return d2l.gpt(width=WIDTH, layers=LAYERS, heads=HEADS, context=CONTEXT, seed=SEED)
 
 
 def load_batch():
     text, _ = d2l.load_austen()
-    passages = d2l.Vocabulary(text).encode(text[: BATCH * (CONTEXT + 1)]).reshape(BATCH, -1)
-    return passages[:, :-1], passages[:, 1:]  # each character, and the one that follows it
+    sequences = d2l.Vocabulary(text).encode(text[: BATCH * (CONTEXT + 1)]).reshape(BATCH, -1)
+    return sequences[:, :-1], sequences[:, 1:]  # each character, and the one that follows it
 
 
 def matrices_of(model, read):
@@ -178,14 +179,15 @@ def matrices_of(model, read):
     return found
 
 
-# %% tags=["pytorch"]
+# %% tags=["pytorch", "folded"]
+# Find the unsplit model's gradients
 def read(layer, tensor=None):
     array = d2l.to_numpy(layer.weight if tensor is None else tensor)
     return array.T if isinstance(layer, torch.nn.Linear) else array  # Linear stores the transpose
 
 
-def mean_loss(scores, y):
-    return F.cross_entropy(scores.flatten(0, 1), y.flatten())
+def mean_loss(logits, y):
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten())
 
 
 model = new_model()
@@ -194,14 +196,15 @@ mean_loss(model(X), y).backward()
 unsplit = matrices_of(model, lambda layer: read(layer, layer.weight.grad))
 
 
-# %% tags=["mxnet"]
+# %% tags=["mxnet", "folded"]
+# Find the unsplit model's gradients
 def read(layer, tensor=None):
     array = d2l.to_numpy(layer.weight.data() if tensor is None else tensor)
     return array.T if isinstance(layer, mx.gluon.nn.Dense) else array  # Dense stores the transpose
 
 
-def mean_loss(scores, y):
-    return -mx.npx.pick(mx.npx.log_softmax(scores), y).mean()
+def mean_loss(logits, y):
+    return -mx.npx.pick(mx.npx.log_softmax(logits), y).mean()
 
 
 model = new_model()
@@ -212,13 +215,14 @@ loss.backward()
 unsplit = matrices_of(model, lambda layer: read(layer, layer.weight.grad()))
 
 
-# %% tags=["tensorflow"]
+# %% tags=["tensorflow", "folded"]
+# Find the unsplit model's gradients
 def read(layer):
     return layer.get_weights()[0]
 
 
-def mean_loss(scores, y):
-    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, scores))
+def mean_loss(logits, y):
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
 
 
 model = new_model()
@@ -232,9 +236,9 @@ unsplit = matrices_of(
 )
 
 # %% [markdown]
-# Here are the GPT's parts again, as functions of such a dict, `w`. Notice that `attention` never
-# asks how many heads there are. It works with as many as its matrices have columns for, so the same
-# code will serve for a worker's share.
+# Here are the GPT's parts again, as functions of such a dict, `w`. The **ending** is the last norm,
+# the last layer and the loss. Notice that `attention` never asks how many heads there are. It works
+# with as many as its matrices have columns for, so the same code will serve for a worker's share.
 
 
 # %% tags=["pytorch"]
@@ -382,7 +386,7 @@ def share_of(matrices, rank, k):
 # and one backward pass.
 
 
-# %% tags=["pytorch"]
+# %% tags=["pytorch", "setup"]
 def connect():
     rank, k = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", os.environ.get("INIT_METHOD"), rank=rank, world_size=k)
@@ -413,13 +417,11 @@ def gradient_job(w, loss):
 # %% [markdown] tags=["mxnet"]
 # In MXNet, an all-reduce is a *push* to a server, which adds up the workers' arrays, and a *pull*
 # of the sum. The server keeps each sum under a name, called its *key*. MXNet queues its work, and
-# may reorder operations that don't depend on each other. Independent all-reduces would therefore
-# need different keys, or the server could add up arrays that don't belong together. Ours can share
-# one, because each needs the result of the one before. The store takes MXNet's older kind of array,
-# which `as_nd_ndarray` converts to.
+# may reorder operations that don't depend on each other. Our all-reduces can share one key only
+# because each needs the result of the one before.
 
 
-# %% tags=["mxnet"]
+# %% tags=["mxnet", "setup"]
 def connect():
     store, known = mx.kv.create("dist_sync"), set()
 
@@ -477,7 +479,7 @@ def gradient_job(w, loss):
 # has none to give, `d2l.launch` stops, and says how to go on if you trust the network you are on.
 
 
-# %% tags=["tensorflow"]
+# %% tags=["tensorflow", "setup"]
 def connect():
     tf.config.threading.set_inter_op_parallelism_threads(1)  # one operation at a time
     strategy = tf.distribute.MultiWorkerMirroredStrategy()  # making it connects the workers
@@ -520,9 +522,31 @@ def gradient_job(w, loss):
 
 
 # %% [markdown]
-# Each worker has one thread, so that it stands for one device. Besides the gradients, we collect
-# the bytes that it sends, and the times of the split model and of one worker alone. A **barrier**
-# makes everybody wait until all have arrived, so that each timing starts together.
+# Each worker has one thread, so that it stands for one device. It times the split model against two
+# controls: one worker alone, and chapter 14's data parallelism, with half of the batch each. A
+# **barrier** makes everybody wait until all have arrived, so that each timing starts together.
+
+
+# %% tags=["folded"]
+# Time some jobs in turn, and count the bytes that each sends
+def measure(me, jobs):
+    seconds, sent = {name: [] for name in jobs}, {}
+    for _, name in itertools.product(range(1 + ROUNDS), jobs):
+        me.barrier()
+        before = d2l.bytes_sent()
+        with d2l.Timer() as timer:
+            jobs[name]()
+        seconds[name].append(timer.sum())
+        sent[name] = d2l.bytes_sent() - before
+    return {name: np.array(times[1:]) for name, times in seconds.items()}, sent  # less the warm-up
+
+
+def as_arrays(gradients):
+    return {name: np.array(d2l.to_numpy(gradient)) for name, gradient in gradients.items()}
+
+
+def spread(ratios):
+    return f"{np.median(ratios):.2f} (from {min(ratios):.2f} to {max(ratios):.2f})"
 
 
 # %%
@@ -530,25 +554,22 @@ def tensor_worker():
     me, matrices = connect(), matrices_of(new_model(), read)
     X, y = map(d2l.to_tensor, load_batch())
     enter, leave = operation(unchanged, me.all_reduce), operation(me.all_reduce, unchanged)
-    w, everything = trainable(share_of(matrices, me.rank, me.k)), trainable(matrices)
+    w = trainable(share_of(matrices, me.rank, me.k))
     split = gradient_job(w, lambda: whole_loss(w, X, y, enter=enter, leave=leave))
-    alone = gradient_job(everything, lambda: whole_loss(everything, X, y))
-
-    jobs = {"alone": alone if me.rank == 0 else lambda: None, "split": split}
-    seconds = {name: [] for name in jobs}
-    for _, name in itertools.product(range(1 + ROUNDS), jobs):  # the first round is the warm-up
-        me.barrier()
-        with d2l.Timer() as timer:
-            jobs[name]()
-        seconds[name].append(timer.sum())
-
-    before = d2l.bytes_sent()
-    gradients = {name: d2l.to_numpy(gradient) for name, gradient in split().items()}
-    sent = d2l.bytes_sent() - before
     mistake = gradient_job(w, lambda: whole_loss(w, X, y, leave=leave))  # with no `enter`
-    wrong = {name: d2l.to_numpy(gradient) for name, gradient in mistake().items()}
-    result = {"rank": me.rank, "gradients": gradients, "without enter": wrong}
-    return result | {"sent": sent, "seconds": seconds}
+    result = {"gradients": as_arrays(split()), "without enter": as_arrays(mistake())}
+
+    whole, rows = trainable(matrices), slice(me.rank, None, me.k)
+    alone = gradient_job(whole, lambda: whole_loss(whole, X, y))
+    on_a_shard = gradient_job(whole, lambda: whole_loss(whole, X[rows], y[rows]))
+
+    def data_parallel():
+        vector = np.concatenate([array.ravel() for array in as_arrays(on_a_shard()).values()])
+        return d2l.to_numpy(me.all_reduce(d2l.to_tensor(vector)))
+
+    jobs = {"tensor parallel": split, "data parallel": data_parallel}
+    seconds, sent = measure(me, jobs | {"alone": alone if me.rank == 0 else lambda: None})
+    return result | {"rank": me.rank, "seconds": seconds, "sent": sent}
 
 
 def launch(worker):
@@ -584,39 +605,33 @@ print(f"Without `enter`, {off} of its {len(want)} gradients are wrong.")
 # %% [markdown]
 # They are right, because `enter` has already added up the gradient that flows back to them. We also
 # tried removing `enter`. Nothing crashes, and the forward pass is the same, so the loss is too. But
-# nearly all the gradients are silently wrong. Only those after the last `enter` survive.
+# nearly all the gradients are silently wrong. Only the last few layers, which the backward pass
+# reaches before any `enter`, are right.
 #
 # Now for the price. Each block makes four all-reduces in a step, two in each direction. Each is of
 # one activation, which has a vector of the model's width for every token in the batch.
 
-# %% tags=["pytorch", "tensorflow"]
-activation = 4 * BATCH * CONTEXT * WIDTH  # bytes
-predicted = 4 * LAYERS * activation * 2 * (WORKERS - 1) / WORKERS  # by chapter 14's ring
-
-# %% tags=["mxnet"]
-activation = 4 * BATCH * CONTEXT * WIDTH  # bytes
-predicted = 4 * LAYERS * activation  # a worker pushes each one to the server, once
-
-
 # %%
-def spread(ratios):
-    return f"{np.median(ratios):.2f} (from {min(ratios):.2f} to {max(ratios):.2f})"
-
-
+activation = 4 * BATCH * CONTEXT * WIDTH  # bytes
 sent, seconds = tensor_results[0]["sent"], tensor_results[0]["seconds"]
-if sys.platform == "linux":  # only Linux tells us what a process has sent
-    d2l.expect("the bytes sent", sent, predicted, rtol=0.02)
-print(f"A worker should send {predicted / 1e6:.1f} MB in a step, and it sent {sent / 1e6:.1f} MB.")
-print(f"All the model's gradients together are {4 * total / 1e6:.1f} MB.")
-alone, split = np.array(seconds["alone"][1:]), np.array(seconds["split"][1:])
-print(f"Speed-up over one worker: {spread(alone / split)}")
+predicted = 4 * LAYERS * activation
+print(f"{4 * LAYERS} activations of {activation / 1e6:.2f} MB make {predicted / 1e6:.1f} MB.")
+if sys.platform == "linux" and WORKERS == 2:  # with two workers, each sends an all-reduce's size
+    d2l.expect("the bytes sent", sent["tensor parallel"], predicted, rtol=0.02)
+d2l.Table(
+    {
+        "way": way,
+        "MB sent in a step": f"{sent[way] / 1e6:.1f}",
+        "speed-up over one worker": spread(seconds["alone"] / seconds[way]),
+    }
+    for way in ("tensor parallel", "data parallel")
+)
 
 # %% [markdown]
-# With two workers, each holds about half of the model, but the speed-up is well short of two. Every
-# worker repeats some of the work, and two busy cores share one memory. Then there is the sending,
-# which here needs time on those same cores. Data parallelism would send the gradients once, and
-# here we send several times as much. Worse, it is hard to hide behind other work, since the next
-# layer cannot start until the sum has arrived.
+# Data parallelism is clearly faster, and it sends a fifth as much. Tensor parallelism's workers
+# both repeat the norms and the ending, and their sending is hard to hide, since the next layer
+# cannot start until the sum has arrived. What they gain is that each holds only half of the
+# weights.
 #
 # So tensor parallelism is used **inside one machine**, whose GPUs are joined by very fast links,
 # and seldom among more than eight. It also suits wide models best. A block's arithmetic grows with
@@ -625,8 +640,8 @@ print(f"Speed-up over one worker: {spread(alone / split)}")
 # ## 3. Pipeline parallelism by hand
 #
 # Between machines, we want a cut that sends very little. So give each worker a run of consecutive
-# blocks, which is called a **stage**. (This has nothing to do with ZeRO's stages.) A stage sends
-# one activation to the next stage, and gets one gradient back, however many blocks it has.
+# blocks, which is called a **stage**. A stage sends one activation to the next stage, and gets one
+# gradient back, however many blocks it has.
 #
 # The trouble is that stage 1 cannot start until stage 0 has finished. Only one worker is ever busy,
 # and we have gained memory but no speed. An assembly line avoids that by working on several things
@@ -653,10 +668,10 @@ print(f"Speed-up over one worker: {spread(alone / split)}")
 # In the picture, 3 stages and 4 micro-batches give $2/4$: each stage idles for half as long as it
 # works. To get that down to a tenth, you would need 20 micro-batches.
 #
-# The order in which a stage does its passes is the pipeline's **schedule**, which is not to be
-# confused with a learning rate's. The one in the picture does all the forward passes first, and is
-# named after the system **GPipe** [2]. It has a flaw. Each forward pass leaves activations behind
-# for its backward pass, so a stage holds those of all $m$ micro-batches at once.
+# The order in which a stage does its passes is the pipeline's **schedule**. The one in the picture
+# does all the forward passes first, and is named after the system **GPipe** [2]. It has a flaw.
+# Each forward pass leaves activations behind for its backward pass, so a stage holds those of all
+# $m$ micro-batches at once.
 #
 # **1F1B**, for *one forward, one backward*, mends that. A stage does just enough forward passes to
 # give each later stage a micro-batch to work on. From then on it alternates, so that each backward
@@ -688,7 +703,8 @@ for name, stage in itertools.product(["GPipe", "1F1B"], range(2)):
 # and carry on.
 
 
-# %%
+# %% tags=["folded"]
+# List the messages of a step
 def messages(p, m):
     """The sender of each message. A message's name is (F or B, micro-batch, receiver)."""
     forward = {("F", j, stage + 1): stage for j in range(m) for stage in range(p - 1)}
@@ -705,7 +721,8 @@ def receiver_of(name):
 # messages apart.
 
 
-# %% tags=["pytorch"]
+# %% tags=["pytorch", "folded"]
+# Define a mailbox, with `send` and `receive`
 def open_mailbox(me, senders, shape):
     tags, incoming, outgoing = {name: tag for tag, name in enumerate(senders)}, {}, []
     for name, sender in senders.items():
@@ -730,7 +747,8 @@ def open_mailbox(me, senders, shape):
 # advance, and the sum is the message.
 
 
-# %% tags=["mxnet"]
+# %% tags=["mxnet", "folded"]
+# Define a mailbox, with `send` and `receive`
 def open_mailbox(me, senders, shape):
     keys = {name: me.key_for(name, shape) for name in senders}
     for name, sender in senders.items():
@@ -753,7 +771,8 @@ def open_mailbox(me, senders, shape):
 # just two. Both ends wait until it is done, so we run them in threads.
 
 
-# %% tags=["tensorflow"]
+# %% tags=["tensorflow", "folded"]
+# Define a mailbox, with `send` and `receive`
 def open_mailbox(me, senders, shape):
     threads, address, outgoing = ThreadPoolExecutor(len(senders)), {}, []
     for name, sender in senders.items():
@@ -937,16 +956,14 @@ for case in CASES:
     held = [max(entry.held for entry in result["logs"][case][-1]) for result in results]
     rows.append({"schedule": case[0], "micro-batches": case[1], "gradients": "right"})
     rows[-1]["most held, by each stage"] = str(held)
-    rows[-1]["passages held by stage 0"] = held[0] * BATCH // case[1]
+    rows[-1]["sequences held by stage 0"] = held[0] * BATCH // case[1]
 d2l.Table(rows)
 
 # %% [markdown]
 # Every schedule gives the unsplit model's gradients. With GPipe, a stage holds all the
 # micro-batches, which is the whole batch. With 1F1B it never holds more micro-batches than there
-# are stages. So the finer we cut our batch, the fewer windows of text it holds, which the table
-# calls passages. In a large run it is the *size* of a micro-batch that is fixed, and 1F1B lets you
-# add more of them, and so shrink the bubble, without needing more memory. (We have not counted
-# messages that are waiting to be received. Each is just one activation.)
+# are stages. So 1F1B lets you add more micro-batches, and shrink the bubble, without needing more
+# memory.
 #
 # ## 4. The bubble, measured
 #
@@ -954,7 +971,11 @@ d2l.Table(rows)
 # round whose time was the median.
 
 
-# %%
+# %% tags=["folded"]
+# Plot the measured timelines
+# alt: Three measured timelines of two stages. With one micro-batch, the stages take turns. With
+# alt: four, under GPipe and under 1F1B, they work at the same time, apart from a gap at the start
+# alt: and the end, and the step is shorter.
 def rounds_of(case):
     """For each round after the warm-up: every stage's log, and when the step began and ended."""
     for logs in list(zip(*(result["logs"][case] for result in results), strict=True))[1:]:
@@ -962,11 +983,6 @@ def rounds_of(case):
         yield SimpleNamespace(logs=logs, start=start, seconds=end - start)
 
 
-# %% tags=["folded"]
-# Plot the measured timelines
-# alt: Three measured timelines of two stages. With one micro-batch, the stages take turns. With
-# alt: four, under GPipe and under 1F1B, they work at the same time, apart from a gap at the start
-# alt: and the end, and the step is shorter.
 shown = [("1F1B", 1), ("GPipe", 4), ("1F1B", 4)]
 fig, axes = plt.subplots(3, figsize=(9.5, 1.2 + 1.9 * WORKERS), sharex=True)
 for ax, (name, m) in zip(axes, shown, strict=True):
@@ -976,10 +992,8 @@ for ax, (name, m) in zip(axes, shown, strict=True):
             left, length = 1000 * (entry.start - step.start), 1000 * (entry.end - entry.start)
             colour = "C0" if entry.kind == "F" else "C1"
             ax.barh(f"stage {stage}", length, left=left, color=colour, edgecolor="white")
-            label = f"{entry.kind}{entry.j}"
-            ax.text(
-                left + length / 2, stage, label, ha="center", va="center", color="white", size=8
-            )
+            style = {"ha": "center", "va": "center", "color": "white", "size": 8}
+            ax.text(left + length / 2, stage, f"{entry.kind}{entry.j}", **style)
     ax.axvline(1000 * step.seconds, color="0.3", linestyle=":")
     ax.set(title="one whole batch" if m == 1 else f"{name}, {m} micro-batches")
     ax.invert_yaxis()
@@ -990,56 +1004,51 @@ plt.show()
 # %% [markdown]
 # The white space to the left of each dotted line, where the step ends, is the bubble. With one
 # batch, the stages take turns. With four micro-batches, they mostly work at once. GPipe and 1F1B
-# have their gaps in different places, but by the formula they take the same time. One of them may
-# look a tenth faster here, since timings vary about that much from round to round. What 1F1B is
-# sure to save is memory.
+# have their gaps in different places, but by the formula they take the same time. 1F1B saves
+# memory, and not time.
 #
 # Now we compare the bubble with the formula. From each round's log we take the time for which the
 # average stage was computing. The rest of the step counts as idle.
 #
 # **Predict:** will the measured bubble be above the formula's, or below it?
 
-# %%
-bubbles, rows = [], []
+# %% tags=["folded"]
+# Work out the bubble and the speed-up for each number of micro-batches
+rows, took, worked = [], {}, {}
 for m in MICRO_BATCHES:
     steps = list(rounds_of(("1F1B", m)))
-    seconds = np.array([step.seconds for step in steps])
-    working = [np.mean([sum(e.end - e.start for e in log) for log in step.logs]) for step in steps]
-    bubbles.append(seconds / working - 1)
-    one_batch = np.array([step.seconds for step in rounds_of(("1F1B", 1))])
-    rows.append({"m": m, "bubble, formula": f"{(WORKERS - 1) / m:.2f}"})
-    rows[-1]["bubble, measured"] = spread(bubbles[-1])
-    rows[-1]["speed-up, formula"] = f"{WORKERS * m / (m + WORKERS - 1):.2f}"
-    rows[-1]["speed-up, measured"] = spread(one_batch / seconds)
-d2l.Table(rows)
+    took[m] = np.array([step.seconds for step in steps])
+    worked[m] = np.mean([[sum(e.end - e.start for e in log) for log in s.logs] for s in steps], 1)
+    row = {"m": m, "bubble, formula": (WORKERS - 1) / m}
+    row["bubble, measured"] = np.median(took[m] / worked[m] - 1)
+    row["computing time"] = np.median(worked[m] / worked[1])
+    row["speed-up, formula"] = WORKERS * m / (m + WORKERS - 1)
+    rows.append(row | {"speed-up, measured": spread(took[1] / took[m])})
+piped = results[0]["sent"][CASES[-1]]
+print(f"In a step, worker 0 sent {piped / 1e6:.1f} MB as a pipeline stage,", end=" ")
+print(f"and {sent['tensor parallel'] / 1e6:.1f} MB with tensor parallelism.")
+print("The computing time and the speed-up are relative to m = 1.")
+d2l.Table(rows, dict.fromkeys(list(rows[0])[1:5], ".2f"))
 
 # %% [markdown]
-# The bubble shrinks much as the formula says, though the measurement tends to lie above it as $m$
-# grows. Messages take time, and the faster stage has to wait for the slower one. (On a busy machine
-# it can also come out below, because slowed-down passes count as working time.)
+# For one and two micro-batches the formula is close. After that the real bubble shrinks more
+# slowly, and by $m = 8$ it is about twice the formula's or more. The formula assumes equal stages
+# and instant messages. In the timelines you can see that the passes are not equal, so one stage has
+# to wait for the other.
 #
-# The speed-up is over the case $m = 1$, in which only one worker is ever busy. It stops growing
-# long before the formula does, and by $m = 8$ it has fallen well behind. The larger bubble explains
-# only part of that. A very small micro-batch also uses the processor less well, as [chapter
-# 01](01_vectorization_and_caches.ipynb) showed, so the *work* itself grows if we cut it too finely.
-# So for a fixed batch there is a best number of micro-batches. Large runs get a small bubble by
-# having a large batch.
-#
-# Finally, how much did the pipeline send?
-
-# %%
-piped = results[0]["sent"][CASES[-1]]
-print(f"One activation of the whole batch is {activation / 1e6:.1f} MB.")
-print(f"In a step, worker 0 sent {piped / 1e6:.1f} MB as a pipeline stage,", end=" ")
-print(f"and {tensor_results[0]['sent'] / 1e6:.1f} MB with tensor parallelism.")
+# The formula for the speed-up also assumes that the work stays the same, and the column "computing
+# time" checks that. A value above 1 means that small micro-batches have made the work itself
+# slower. Between the two effects, the speed-up has stopped growing by $m = 4$. Large runs get a
+# small bubble by having a large batch.
 
 # %% [markdown] tags=["mxnet"]
-# (Our worker also had to push zeros for each message that was not its own. With a direct link, it
-# would send just one activation.)
+# (Our MXNet worker also had to push zeros for each message that was not its own. With a direct
+# link, it would send just one activation.)
 
 # %% [markdown]
-# The first stage needs to send only one activation in a step, however many blocks it has. Tensor
-# parallelism sent four for every block. That is why pipelines can stretch across machines.
+# In all its messages together, the first stage sends only one activation of the batch, however many
+# blocks it has. Tensor parallelism sent four for every block. That is why pipelines can stretch
+# across machines.
 #
 # ## 5. The framework's engines
 
@@ -1234,13 +1243,11 @@ check_gradients(gradient_job(stages[0][0] | stages[1][0], placed_loss)(), unspli
 print("Stages on two contexts give the unsplit model's gradients.")
 
 # %% [markdown]
-# ## 6. A planner
+# ## 6. Which should you use?
 #
 # Large runs use several kinds of parallelism at once. Groups of $t$ GPUs share each layer, $p$ such
 # groups form a pipeline, and $d$ copies of that pipeline share out the batch. That takes
-# $t \times p \times d$ GPUs, and is called **3D parallelism**. On top of it, ZeRO can shard
-# whatever the $d$ copies have in common. (These are the papers' letters, so $d$ here is not the
-# width, as it was in chapter 17.)
+# $t \times p \times d$ GPUs, and is called **3D parallelism**.
 
 # %% [markdown]
 # ![Sixteen GPUs in four machines. The four GPUs of a machine are tensor parallel. Two machines side
@@ -1248,228 +1255,45 @@ print("Stages on two contexts give the unsplit model's gradients.")
 # copies.](../figures/22_grid.svg)
 
 # %% [markdown]
-# Which mix is best? We now know enough to *calculate* it. Everything in this section is a
-# **projection** from formulas, and nothing in it is measured by us. We describe a model, a cluster
-# and a plan. As the papers do, we now call a window a *sequence*.
-
-# %%
-from dataclasses import dataclass, replace
-
-
-@dataclass
-class Model:
-    layers: int
-    width: int
-    heads: int
-    batch: int  # sequences in a global batch
-    context: int = 2048
-    vocabulary: int = 51_200
-
-    def parameters(self):
-        return 12 * self.layers * self.width**2 + self.vocabulary * self.width
-
-    def flops_per_token(self):  # from chapter 17
-        return 6 * self.parameters() + 12 * self.layers * self.context * self.width
-
-
-@dataclass
-class Cluster:  # the defaults are for A100 GPUs
-    gpus: int
-    per_machine: int = 8
-    memory: float = 80e9  # bytes on each GPU
-    peak: float = 312e12  # FLOPs a second on each GPU, with 16-bit numbers
-    inside: float = 300e9  # bytes a second that a GPU can send within its machine
-    between: float = 25e9  # and to other machines
-    efficiency: float = 0.6  # the share of the peak that we assume it reaches while it computes
-
-
-# %%
-@dataclass
-class Plan:
-    tensor: int
-    pipeline: int
-    data: int
-    zero: int = 0  # ZeRO's stage: 0, 1 or 3
-    micro: int = 1  # sequences in a micro-batch
-    recompute: bool = True  # keep only each block's input, as in chapter 08
-
-
-# %% [markdown]
-# **Does it fit?** A GPU has a share $1/(tp)$ of the parameters. In mixed precision, each of them
-# needs 2 bytes for its weight, 2 for its gradient, and 12 for the optimizer state. ZeRO's stage 1
-# divides the 12 by $d$, and its stage 3 divides all 16. (We leave out stage 2. It would have to
-# send the gradients of every micro-batch, and saves little more than stage 1.)
+# Take a GPT with 175 billion parameters. At 16 bytes each, it needs 2,800 GB. With $t = 8$ and
+# $p = 12$, each GPU holds a 96th of that, or 29 GB, which leaves an 80 GB card room for
+# activations. ZeRO's stage 3 would also make it fit, with no cuts at all. So why cut?
 #
-# Then come the activations, which are 16-bit numbers too. For each token, a block keeps about $10 +
-# 24/t$ bytes for each unit of its width [3]. That assumes a *fused* attention like chapter 18's,
-# which never stores its table of attention weights. The 10 is for the parts that every worker
-# repeats, and the 24 for those inside attention and the MLP, which are split. With $t = 1$ that
-# makes 34, close to the 32 that chapter 17's count gives at 2 bytes a number. With recomputation, a
-# block keeps only its input, which is 2 bytes. Under 1F1B, the first stage holds up to $p$
-# micro-batches.
-
-
-# %%
-def memory_needed(model, plan):
-    d, blocks = plan.data, model.layers / plan.pipeline
-    share = model.parameters() / (plan.tensor * plan.pipeline)
-    state = share * {0: 16, 1: 4 + 12 / d, 3: 16 / d}[plan.zero]
-    if plan.zero == 3:
-        state += 4 * share / blocks  # one block's whole weights and gradient
-
-    numbers = plan.micro * model.context * model.width  # in one activation
-    one_block = numbers * (10 + 24 / plan.tensor)
-    held = blocks * min(plan.pipeline, model.batch / (d * plan.micro))
-    activations = held * 2 * numbers + one_block if plan.recompute else held * one_block
-    return state + activations
-
-
-# %% [markdown]
-# **How long is a step?** First we find the time that one stage needs for one micro-batch. That is
-# its arithmetic, plus section 2's all-reduces, plus the pipeline's two messages. Recomputation
-# repeats the forward pass, which makes a third more arithmetic, and six all-reduces in place of
-# four. A step takes $m + p - 1$ of those times.
+# Narayanan and others ran that model both ways, on A100 GPUs, with a batch of 1,536 sequences [3].
+# They report each GPU's speed in **TFLOPS**, or trillions of FLOPs a second. We add what our
+# formulas say about each run.
 #
-# Then the $d$ copies have to talk. With ZeRO's stage 0 or 1, they make one reduce-scatter and one
-# all-gather, at the end of the step. With stage 3, they make two all-gathers and a reduce-scatter
-# for every micro-batch, but those can go on during the computing.
+# **Predict:** with four times the GPUs and the same batch, which way suffers more?
 
-
-# %%
-def step_seconds(model, cluster, plan):
-    t, p, d = plan.tensor, plan.pipeline, plan.data
-    m, tokens = model.batch / (d * plan.micro), plan.micro * model.context
-    link = cluster.inside if cluster.gpus <= cluster.per_machine else cluster.between
-
-    flops = tokens * model.flops_per_token() / (t * p) * (4 / 3 if plan.recompute else 1)
-    each = flops / (cluster.peak * cluster.efficiency)
-    activation = 2 * tokens * model.width  # bytes
-    all_reduces = (6 if plan.recompute else 4) * model.layers / p
-    each += all_reduces * 2 * (t - 1) / t * activation / cluster.inside
-    if p > 1:
-        each += 2 * activation / t / link  # the t GPUs of a stage send a piece each
-
-    collective = (d - 1) / d * 2 * model.parameters() / (t * p) / link
-    if plan.zero == 3:
-        return (m + p - 1) * max(each, 3 * collective)
-    return (m + p - 1) * each + 2 * collective
-
-
-# %% [markdown]
-# Before we trust these formulas, we test them. Narayanan and others trained GPTs on a cluster of
-# A100s, and published the plans with their speeds [4]. They report each GPU's speed in **TFLOPS**,
-# or trillions of FLOPs a second, counting the recomputation, so we work out the same figure. Our
-# one free number is the efficiency of 60%, which is a round guess, and the same for every run.
-#
-# **Predict:** the formulas leave out the fixed delay of each message (its *latency*), the slow GPUs
-# for which the rest must wait (*stragglers*), and much else. How far off will they be?
-
-# %% tags=["nbval-check-output"]
-gpt_39, gpt_175 = Model(48, 8192, 64, batch=1536), Model(96, 12288, 96, batch=1536)
-published = [  # the model, the plan, and the TFLOPS of each GPU
-    (gpt_39, Plan(8, 2, 32, micro=4), 138),
-    (gpt_175, Plan(8, 12, 4), 153),
-    (gpt_175, Plan(8, 12, 16), 141),
-    (Model(128, 25600, 160, batch=3072), Plan(8, 64, 6), 163),
-    (gpt_175, Plan(1, 1, 384, zero=3, micro=4), 144),
-    (gpt_175, Plan(1, 1, 1536, zero=3), 44),
-]
+# %% tags=["folded", "nbval-check-output"]
+# Show the published runs
 rows = []
-for gpt, plan, measured in published:
-    cluster = Cluster(gpus=plan.tensor * plan.pipeline * plan.data)
-    assert memory_needed(gpt, plan) < cluster.memory, "this plan was run, so it must fit"
-    flops = 4 / 3 * gpt.flops_per_token() * gpt.batch * gpt.context
-    projected = flops / step_seconds(gpt, cluster, plan) / cluster.gpus / 1e12
-    rows.append({"billions": round(gpt.parameters() / 1e9), "GPUs": cluster.gpus})
-    rows[-1] |= {"t": plan.tensor, "p": plan.pipeline, "d": plan.data, "ZeRO": plan.zero}
-    rows[-1] |= {"projected": projected, "published": measured, "off by": projected / measured - 1}
-print("TFLOPS on each GPU:")
-d2l.Table(rows, {"projected": ".0f", "off by": "+.0%"})
-
-# %% [markdown]
-# For the four runs with tensor and pipeline parallelism, the projection is within a tenth, from 39
-# billion parameters to a trillion. It also follows the model of 175 billion parameters (175B for
-# short), whose speed on each GPU falls when there are more of them. Each pipeline then gets fewer
-# micro-batches and so a larger bubble.
-#
-# For ZeRO's stage 3 alone, the formulas are far too hopeful. They assume that sending overlaps
-# perfectly with computing, at the link's full speed. They do get the main point: with 1,536 GPUs,
-# each has just one sequence, and spends most of its time waiting for weights. So trust the planner
-# to say what fits and what is hopeless, and don't trust it to separate plans that are close.
-#
-# A planner just tries every plan that divides evenly, drops those that don't fit, and sorts the
-# rest. We keep tensor parallelism inside a machine, and leave a tenth of the memory free, for the
-# buffers that we have not counted.
-
-
-# %%
-def plans(model, cluster):
-    """Every plan that fits, with the fastest first."""
-    found = []
-    for t, p in itertools.product(range(1, cluster.per_machine + 1), range(1, model.layers + 1)):
-        if cluster.per_machine % t or model.heads % t or model.layers % p or cluster.gpus % (t * p):
-            continue
-        d = cluster.gpus // (t * p)
-        for zero, micro, recompute in itertools.product([0, 1, 3], [1, 2, 4, 8], [False, True]):
-            plan = Plan(t, p, d, zero, micro, recompute)
-            fits = memory_needed(model, plan) <= 0.9 * cluster.memory
-            if fits and model.batch % (d * micro) == 0:
-                found.append(plan)
-    return sorted(found, key=lambda plan: round(step_seconds(model, cluster, plan), 6))
-
-
-def describe(model, cluster, plan):
-    seconds = step_seconds(model, cluster, plan)
-    useful = model.flops_per_token() * model.batch * model.context / seconds
-    row = {"t": plan.tensor, "p": plan.pipeline, "d": plan.data, "ZeRO": plan.zero}
-    row |= {"micro": plan.micro, "recompute": "yes" if plan.recompute else "no"}
-    row |= {"GB": round(memory_needed(model, plan) / 1e9), "step (s)": f"{seconds:.1f}"}
-    return row | {"MFU": f"{useful / (cluster.gpus * cluster.peak):.0%}"}
-
-
-# %% [markdown]
-# The last column will be chapter 17's MFU: the share of the peak that goes into the model's own
-# arithmetic. With our assumed efficiency, it cannot exceed 60%. Let's ask for the best plan in five
-# situations. **Put your own in the list.**
-#
-# **Predict:** which kinds of parallelism does it pick for a 7B model on one machine? And on eight
-# machines with a slow network?
-
-# %% tags=["nbval-check-output"]
-gpt_7 = Model(layers=32, width=4096, heads=32, batch=512)
-situations = {
-    "7B, 1 GPU": (gpt_7, Cluster(1)),
-    "7B, 8 GPUs": (gpt_7, Cluster(8)),
-    "7B, 64 GPUs": (gpt_7, Cluster(64)),
-    "7B, 64 GPUs, slow network": (gpt_7, replace(Cluster(64), between=1e9)),
-    "175B, 1,536 GPUs": (gpt_175, Cluster(1536)),
-}
-rows = []
-for name, (gpt, cluster) in situations.items():
-    if fitting := plans(gpt, cluster):
-        rows.append({"A PROJECTION": name} | describe(gpt, cluster, fitting[0]))
-    else:
-        print(f"{name}: no plan fits the memory and divides the layers, heads and batch evenly.")
+for gpus, t, p, tflops in [
+    (384, 1, 1, 144),
+    (1536, 1, 1, 44),
+    (384, 8, 12, 153),
+    (1536, 8, 12, 141),
+]:
+    d = gpus // (t * p)
+    row = {"way": "ZeRO, stage 3" if p == 1 else f"t = {t}, p = {p}", "GPUs": gpus, "d": d}
+    row["sequences for each copy"] = 1536 // d
+    row["bubble"] = f"{(p - 1) / (1536 // d):.2f}"  # with one sequence in a micro-batch
+    rows.append(row | {"published TFLOPS on each GPU": tflops})
 d2l.Table(rows)
 
 # %% [markdown]
-# - **On one GPU** the 7B model does not fit at all, since 16 bytes for each parameter come to over
-#   100 GB.
-# - **On one machine,** ZeRO is enough, and no layer has to be cut. The planner picks stage 3, but
-#   we have just seen that it is too hopeful about that stage. So look at the runners-up too, which
-#   `plans(gpt_7, Cluster(8))` lists, and try stage 1 as well.
-# - **On eight machines with a good network,** ZeRO is still enough. But the planner has raised the
-#   micro-batch, so that each gathering of the weights serves more tokens.
-# - **With a slow network,** it changes to tensor parallelism inside the machines and a pipeline
-#   between them. Then little has to cross the slow links.
-# - **For 175B on 1,536 GPUs,** it fills each machine with tensor parallelism and adds a deep
-#   pipeline, as the published run did. Unlike that run, which had no fused attention, it finds room
-#   for the activations without recomputing them.
+# On 384 GPUs the two ways are close. On 1,536, ZeRO leaves each GPU with a single sequence, for
+# which it must fetch all the weights twice, and its speed falls to under a third. The cut model has
+# only 16 copies to share the batch among. Its bubble grows from 0.03 to 0.11, which predicts a
+# slowdown of 8%, and that is what they measured.
 #
-# Real systems have more choices than our planner. They can give each GPU several short stages,
-# which shrinks the bubble. They can also split the sequence, or give different GPUs different
-# *experts*: alternative MLPs, of which each token uses only a few. But each choice is judged in the
-# same way, by what it holds and what it sends.
+# So choose in this order, and let a short trial on the real cluster decide between close plans.
+#
+# 1. Use **data parallelism**, with as much ZeRO as you need to fit.
+# 2. If each GPU's part of the batch is too small to hide ZeRO's traffic (chapter 21, section 7),
+#    add **tensor parallelism**, up to the GPUs of one machine.
+# 3. If that is not enough, or the links between machines are slow, add a **pipeline** across them,
+#    with several times as many micro-batches as stages.
 #
 # ## Where the frameworks differ
 #
@@ -1490,12 +1314,12 @@ d2l.Table(rows)
 # - Neither changes the gradients. Check yours against an unsplit model, because mistakes are
 #   silent.
 # - Start with data parallelism and ZeRO. Cut the model itself only if it still does not fit, or if
-#   the network is the limit. A page of formulas narrows the choice, and then a short trial on the
-#   real cluster decides.
+#   the network is the limit.
 #
-# **Recipe: a tensor-parallel MLP.** Paste the first cell. The second shows it at work. Here it runs
-# alone, so nothing is cut. The [cluster guide](../../docs/cluster.md) shows how to start the two
-# cells, as one script, on several machines.
+# **Recipe: a tensor-parallel MLP.** Copy the whole of the next code cell into your project. The
+# cell after it shows it at work. Here it runs alone, so nothing is cut. The [cluster
+# guide](../../docs/cluster.md) shows how to start the two cells, as one script, on several
+# machines.
 
 # %% [markdown] tags=["mxnet"]
 # There, the same file also starts the server, and a *scheduler*, which introduces the processes to
@@ -1722,9 +1546,5 @@ print(f"rank {dtensor.client_id()} of {dtensor.num_clients()}: last loss {loss.n
 #    using model parallelism](https://arxiv.org/abs/1909.08053).
 # 2. Y. Huang and others (2019). [GPipe: efficient training of giant neural networks using pipeline
 #    parallelism](https://arxiv.org/abs/1811.06965).
-# 3. V. Korthikanti and others (2022). [Reducing activation recomputation in large transformer
-#    models](https://arxiv.org/abs/2205.05198).
-# 4. D. Narayanan and others (2021). [Efficient large-scale language model training on GPU clusters
-#    using Megatron-LM](https://arxiv.org/abs/2104.04473), tables 1 and 2. The plans of table 1 are
-#    in [its
-#    scripts](https://github.com/NVIDIA/Megatron-LM/tree/main/examples/academic_paper_scripts/sc21).
+# 3. D. Narayanan and others (2021). [Efficient large-scale language model training on GPU clusters
+#    using Megatron-LM](https://arxiv.org/abs/2104.04473), table 2.

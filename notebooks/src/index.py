@@ -39,7 +39,7 @@
 # | A language model to run | 17, 26, 28 and 29 | a quarter of the bytes, and several times the speed |
 # | One afternoon | 02, 03, then sections 1 to 5 of 17 | why we train on batches, what a GPT is, and a small one that writes |
 # | An interest in language models | 02 to 05, 07, 17 to 20, and 23 | the arithmetic, the attention, the optimizers and the scaling laws behind them |
-# | A model too large for one GPU | 08, 13 to 15, 17, 21 and 22 | the ways to split it, and a planner that chooses among them |
+# | A model too large for one GPU | 08, 13 to 15, 17, 21 and 22 | the ways to split it, and when to use each |
 # | A term of twelve weeks | two a week: 01 to 09, 11, 12, 14 to 19, and 23 to 29 without 25 | the core of all that, and an entry in the speedrun |
 #
 # If you skip ahead, the column *Needs* below says which chapters to look back at. Instructors will
