@@ -428,7 +428,7 @@ print([[int(i) for i in five.shard(num_shards=2, index=rank)] for rank in range(
 #
 # A worker learns its rank, and where the others are, from environment variables that the launcher
 # sets. `RANK` is its number, and `WORLD_SIZE` is the number of workers. `LOCAL_RANK` and
-# `LOCAL_WORLD_SIZE` are the same for this machine alone.
+# `LOCAL_WORLD_SIZE` count only the workers on this machine.
 
 # %% [markdown] tags=["pytorch"]
 # Gloo and NCCL are the libraries that do the sending, for CPUs and for GPUs, and `torchrun` is
@@ -715,7 +715,7 @@ d2l.Table(
 # %% [markdown]
 # With one sequence each, the speed-up is below 1: **two workers are slower than one**. Halving so
 # small a batch saves little, since every weight must still be read and updated, and then the whole
-# gradient has to be sent. With 4 each, the second worker is still a loss. With 64, the same
+# gradient has to be sent. With 4 each, the second worker still gains nothing. With 64, the same
 # all-reduce is a small part of the step.
 #
 # The formula gets the shape of the curve from timings of the parts alone. A faster device or a
@@ -723,10 +723,9 @@ d2l.Table(
 # worker pays.
 
 # %% [markdown] tags=["pytorch"]
-# For short steps the prediction is too hopeful, and at 4 sequences it does not foresee the loss. A
-# real DDP step does work that our bare all-reduce does not, such as copying the gradients into
-# buckets and back. So use the formula as a rough guide, and measure when it gives a speed-up near
-# 1.
+# The formula leaves out two things that DDP does. It overlaps some sending with computing, which
+# saves time, and it copies the gradients into buckets and back, which costs time. So use the
+# formula as a rough guide, and measure when it gives a speed-up near 1.
 
 # %% [markdown]
 # ## 6. Sending less often
@@ -864,11 +863,12 @@ d2l.legend_beside(ax)
 plt.show()
 
 # %% [markdown]
-# The throughput keeps rising, but examples are not progress. On the easy task, 16 workers already
-# make a global batch of the critical size. Any number beyond that can at most halve the steps,
-# while the ring makes each step longer. The hard task can use far more workers, but it too has a
-# best number. You would stop well short of it, since you pay for every worker: at the critical
-# batch size you already process twice the examples that a small batch needs.
+# The throughput, in examples a second, keeps rising, but examples are not progress. On the easy
+# task, 16 workers already make a global batch of the critical size. Any number beyond that can at
+# most halve the steps, while the ring makes each step longer. The hard task can use far more
+# workers, but it too has a best number. You would stop well short of it, since you pay for every
+# worker: at the critical batch size you already process twice the examples that a small batch
+# needs.
 #
 # With a hard task and a good network, this works very well. Goyal and colleagues trained ResNet-50
 # on ImageNet in 29 hours on 8 P100 GPUs, and in one hour on 256, to almost the same accuracy [1].
@@ -901,8 +901,8 @@ plt.show()
 #
 # **Recipe: a worker.** Copy the whole of the next code cell into your project. The cell after it
 # shows it at work, with a [`loss_fn`](../../docs/recipes.md#your-loss) for classifying. Together
-# they make a script, which runs alone as it stands, and on many machines by the [cluster
-# guide](../../docs/cluster.md).
+# they make a script. Here it runs as a single worker, and it runs unchanged on many machines by the
+# [cluster guide](../../docs/cluster.md).
 #
 # Two random generators are at work, and they must be kept apart. The one that shuffles is the
 # *same* on every worker, so that the shards cover each epoch. The one that draws dropout's masks is
@@ -910,8 +910,9 @@ plt.show()
 
 # %% [markdown] tags=["pytorch", "mxnet"]
 # `over_all_workers` does section 1's weighting for any loss. It adds up the workers' losses and
-# their numbers of labels. Autograd cannot see through that sum, so it also adds our own loss minus
-# a frozen copy of it. That is zero in value, but has our gradient.
+# their numbers of labels. Autograd cannot see through that sum. So the function also adds this
+# worker's loss, minus a constant copy of it. The difference is zero, and yet it has this worker's
+# gradient.
 
 # %% tags=["pytorch", "recipe"]
 import os

@@ -145,7 +145,7 @@ def fresh_start():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=4, gamma=0.7)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=7, gamma=0.7)
     batches = d2l.Batches(np.random.default_rng(0).normal(size=(48, 4)), batch_size=8, seed=0)
     return model, optimizer, scheduler, batches
 
@@ -169,7 +169,7 @@ def fresh_start():
     model.add(nn.Dense(8, in_units=4), nn.BatchNorm(in_channels=8), nn.Dropout(0.3))
     model.add(nn.Dense(1, in_units=8))
     model.initialize()
-    scheduler = mx.lr_scheduler.FactorScheduler(4, 0.7, base_lr=0.05)
+    scheduler = mx.lr_scheduler.FactorScheduler(7, 0.7, base_lr=0.05)
     settings = {"learning_rate": 0.05, "lr_scheduler": scheduler}
     trainer = mx.gluon.Trainer(list(model.collect_params().values()), "adam", settings)
     batches = d2l.Batches(np.random.default_rng(0).normal(size=(48, 4)), batch_size=8, seed=0)
@@ -195,7 +195,7 @@ def fresh_start():
     middle = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
     layers = [keras.layers.Dense(8), *middle, keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((4,)), *layers])
-    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.05, 4, 0.7))
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.05, 7, 0.7))
     batches = d2l.Batches(np.random.default_rng(0).normal(size=(48, 4)), batch_size=8, seed=0)
     return model, optimizer, batches
 
@@ -217,9 +217,6 @@ def fragile(errors):
 
 # %% tags=["folded"]
 # The judge's disk, which calls survive(what) wherever a crash could come
-from contextlib import suppress
-
-
 def unreliable_disk(survive):
     files, torn = {}, set()
 
@@ -234,11 +231,17 @@ def unreliable_disk(survive):
         survive("rename")
         files[new] = files.pop(old)
 
-    def read(name):
-        assert name not in torn, f"after a crash, it reads {name!r}, which is only half written"
-        return files.get(name)
+    return SimpleNamespace(write=write, rename=rename, read=files.get, torn=torn)
 
-    return SimpleNamespace(write=write, rename=rename, read=read)
+
+def one_life(answer, errors, disk):
+    try:
+        return [answer(errors, disk)]
+    except SystemExit:
+        return []
+    except Exception as error:
+        assert not disk.torn, f"with a half-written file on the disk, it fails: {error!r:.80}"
+        raise
 
 
 # %% tags=["judge"]
@@ -264,8 +267,7 @@ def judge_resumable(answer, seed=None):
     disk = unreliable_disk(survive)
     while not results:
         calls.append("start")
-        with suppress(SystemExit):
-            results.append(answer(errors, disk))
+        results += one_life(answer, errors, disk)
     yours = seen[:]
     assert yours, "it should train, by calling `errors`"
     want, steps = fragile(errors), {outputs: i for i, outputs in enumerate(seen[len(yours) :], 1)}

@@ -189,9 +189,9 @@ d2l.expect("the weights", new.get_weights()[0], old.get_weights()[0], rtol=0)
 print("The numbers: loaded")
 
 # %% [markdown]
-# The object is lost to a harmless tidy-up. The numbers depend only on the arrays' shapes, and on
-# their names or their order. Even if you change those, you can still open the file, and match them
-# up by hand. So save the numbers.
+# Renaming a class has made the first file unreadable. The numbers depend only on the arrays'
+# shapes, and on their names or their order. Even if you change those, you can still open the file,
+# and match them up by hand. So save the numbers.
 #
 # ## 2. Everything that a run depends on
 #
@@ -517,9 +517,9 @@ print(f"The second took steps {min(resumed)} to {max(resumed)}, and every bit is
 # ### What if you forget a part?
 #
 # Any omission gives a *different* run, with no error. To see whether it gives a *worse* one, we
-# need a yardstick: how much undisturbed runs differ when only their seed changes. We then leave out
-# one part at a time. We restart once, and also every 7 steps, as on a cheap cloud machine that
-# keeps being taken away.
+# need to know how much undisturbed runs differ when only their seed changes. We then leave out one
+# part at a time. We restart once, and also every 7 steps, as on a cheap cloud machine that keeps
+# being taken away.
 #
 # **Predict:** which of the five omissions could you detect from the final validation loss?
 
@@ -575,8 +575,8 @@ d2l.Table(
 
 # %% [markdown]
 # Lost weights are obvious. Without the optimizer's state, the place in the data or the random
-# state, the loss stays inside the grey band, even after eight restarts. A lost schedule shows only
-# after many restarts, and here it shows as an *improvement*: each restart puts the learning rate
+# state, the loss stays inside the grey band, even after eight restarts. A lost schedule moves it to
+# the band's edge or beyond, and here that is an *improvement*: each restart puts the learning rate
 # back to its peak, and so short a run gains from that. You would report a result for a schedule
 # that you never ran.
 #
@@ -635,7 +635,7 @@ d2l.Table({"the file was": name, "loading it": outcome} for name, outcome in out
 
 # %% [markdown]
 # Only the atomic write left us a checkpoint. The checksum caught the flipped bit, which would
-# otherwise have become a wrong weight. So keep the last few checkpoints, and not just one (exercise
+# otherwise have become a wrong number. So keep the last few checkpoints, and not just one (exercise
 # 1). There is another reason for that: an atomic write will faithfully save a model that has just
 # diverged.
 #
@@ -652,11 +652,10 @@ d2l.Table({"the file was": name, "loading it": outcome} for name, outcome in out
 # $$\text{wasted share} \approx \frac{c}{T} + \frac{T}{2m} .$$
 #
 # The first term falls as $T$ grows, and the second rises. The sum's derivative is
-# $-c / T^2 + 1 / (2m)$. Multiply that by $T$, and you see that it is zero just where **the two
-# terms are equal** [2]. So that is the best interval, and exercise 2 turns that into a formula. For
-# example, take saves of 1 minute, and a crash about every 30 hours, which is 1,800 minutes. With
-# $T = 60$ minutes, both terms are $1/60$. So you should save every hour, and you will waste about
-# 3%.
+# $-c / T^2 + 1 / (2m)$. That is zero just where $c / T = T / (2m)$, so **the two kinds of waste are
+# equal** [2]. So that is the best interval, and exercise 2 turns that into a formula. For example,
+# take saves of 1 minute, and a crash about every 30 hours, which is 1,800 minutes. With $T = 60$
+# minutes, both terms are $1/60$. So you should save every hour, and you will waste about 3%.
 #
 # Let's time a real save, to get a feeling for $c$.
 
@@ -755,8 +754,9 @@ plt.show()
 # save each one's, or else compute them from the seed, the rank and the step.
 
 # %% [markdown] tags=["pytorch"]
-# A model inside `DistributedDataParallel` is its `module`. Save `ddp.module.state_dict()`, or else
-# every name will start with `module.`, and the file won't load into a plain model.
+# `DistributedDataParallel` keeps your model in its attribute `module`. Save
+# `ddp.module.state_dict()`, or else every name will start with `module.`, and the file won't load
+# into a plain model.
 
 # %% [markdown] tags=["mxnet"]
 # That holds with `update_on_kvstore=False`, as in chapter 14. Otherwise the optimizer's state is on

@@ -421,11 +421,10 @@ def run(task, plan, seed, steps, target=-np.inf):
 
 # %% [markdown]
 # "Faster" means nothing until we say how good the model must be. So we make four trial runs, or
-# **pilots**, at a batch of 32, and see how low the loss goes. Our **target loss** is 97% of the way
-# from the constant's loss down to that. From 0.46 down to 0.03, for example, it is 0.043. We hold a
-# little back, so that other seeds can get there too. If the network can beat the linear model, then
-# the target loss must beat it as well. Otherwise we would be timing a race to a model that nobody
-# wants.
+# **pilots**, at a batch of 32, and see how low the loss goes. Our **target loss** is that lowest
+# loss, plus 3% of its distance from the constant's loss. We hold a little back, so that other seeds
+# can get there too. If the network can beat the linear model, then the target loss must beat it as
+# well. Otherwise we would be timing a race to a model that nobody wants.
 
 
 # %% tags=["setup"]
@@ -481,8 +480,8 @@ plt.show()
 #
 # It is easy to beat a badly tuned rival, so a batch of 32 gets the same tuning that our own
 # candidates will get. `tune` starts from a guess. It tries halving and doubling the learning rate
-# and the decay, and moves on for as long as that reaches the target loss in fewer steps. One run
-# can be lucky, so it takes the mean of three.
+# and the decay, and keeps any change that reaches the target loss in fewer steps, until none does.
+# One run can be lucky, so it takes the mean of three.
 
 
 # %% tags=["setup"]
@@ -600,32 +599,37 @@ print(f"So the laws put the fastest batch size near {laws.ideal:,.0f}.")
 #
 # So we try three candidates: the laws' answer, half of it, and twice it. We round them to multiples
 # of 8, keep them within the size of the data, and leave out any that are close to 32. Each is
-# tuned, and we multiply its steps by the time of a step, which we have just measured.
+# tuned, and we multiply its steps by the time of a step, which we have just measured. If the
+# largest wins, we double it and try again.
 #
 # **Predict:** will the largest candidate need more steps than the noise scale says, or fewer?
 
 
 # %% tags=["setup"]
-def shortlist(task, laws, usual, usual_steps):
-    """The steps that each tuned plan needs, the usual one's included."""
-    sizes = {8 * round(factor * laws.ideal / 8) for factor in (0.5, 1, 2)}
-    sizes = {int(np.clip(size, 8, len(task.training[1]))) for size in sizes}
-    sizes = sorted(size for size in sizes if not 24 <= size <= 40)
-    tuned, plan = {usual: usual_steps}, usual
-    for size in d2l.progress(sizes if usual_steps < np.inf else [], "tuning"):
-        plan, steps = tune(task, plan._replace(size=size))
-        tuned[plan] = steps
-    return tuned
-
-
 def expected_seconds(speed, size, steps):
     each = [speed.step_seconds(known) / known for known in speed.sizes]  # for one example
     return steps * size * np.exp(np.interp(np.log(size), np.log(speed.sizes), np.log(each)))
 
 
+def shortlist(task, speed, laws, usual, usual_steps):
+    """The steps that each tuned plan needs, and the seconds that we expect them to take."""
+    largest = min(len(task.training[1]), speed.sizes[-1])
+    sizes = {8 * round(factor * laws.ideal / 8) for factor in (0.5, 1, 2)}
+    sizes = {int(np.clip(size, 8, largest)) for size in sizes}
+    sizes = sorted(size for size in sizes if usual_steps < np.inf and not 24 <= size <= 40)
+    tuned, plan = {usual: usual_steps}, usual
+    expected = {usual: expected_seconds(speed, 32, usual_steps)}
+    while sizes:
+        print(f"Tuning a batch of {sizes[0]}...")
+        plan, steps = tune(task, plan._replace(size=sizes.pop(0)))
+        tuned[plan], expected[plan] = steps, expected_seconds(speed, plan.size, steps)
+        if not sizes and expected[plan] == min(expected.values()) and 40 < plan.size < largest:
+            sizes.append(min(2 * plan.size, largest))  # the winner is at the edge, so look further
+    return tuned, expected
+
+
 # %%
-tuned = shortlist(task, laws, usual, usual_steps)
-expected = {plan: expected_seconds(speed, plan.size, steps) for plan, steps in tuned.items()}
+tuned, expected = shortlist(task, speed, laws, usual, usual_steps)
 best = min(expected, key=expected.get)
 print(f"The most promising is a batch of {best.size}.")
 rows = []
@@ -655,10 +659,10 @@ plt.show()
 
 # %% [markdown]
 # Compare the two columns of steps. On the airfoil data, large batches save more steps than the law
-# says, so the noise scale was too low a guess at the critical batch size. The steps are also means
-# of only three seeds, and a row can easily be off by a fifth. So the laws may only narrow the
-# search, and close candidates are really tied. (An `inf` means that a plan never reached the target
-# loss.)
+# says. The noise scale is only a guess, and the steps are means of just three seeds. Doubling a
+# batch should never more than halve its steps, so where it seems to, you are seeing luck or
+# imperfect tuning. That is why we use the laws only to narrow the search, and treat close
+# candidates as tied. (An `inf` means that a plan never reached the target loss.)
 #
 # ## 5. New seeds confirm
 #
@@ -785,9 +789,10 @@ d2l.Table(rows)
 # ### On other data
 #
 # Advice that works on one table proves little. So we gave the tool ten other public tables [2], and
-# also Fashion-MNIST with a small convolutional network, with no change to its settings. We audited
-# each verdict on ten further seeds. The control is a rule of thumb that measures nothing: *always
-# use 256*, tuned in the same way. This is a **recorded run**, made beforehand in PyTorch.
+# also Fashion-MNIST with a small convolutional network, with no change to its settings. We then
+# audited each verdict, which means that we raced it again, on ten further seeds. The control is a
+# rule of thumb that measures nothing: *always use 256*, tuned in the same way. This is a **recorded
+# run**, made beforehand in PyTorch.
 
 # %% tags=["pytorch", "record"]
 import subprocess
@@ -830,8 +835,8 @@ for name, data in datas.items():
     usual, usual_steps = tune(task, Plan(32, task.first_lr, PILOT))
     speed = time_steps(task)
     laws = apply_laws(task, speed, usual, usual_steps)
-    tuned = shortlist(task, laws, usual, usual_steps)
-    best = min(tuned, key=lambda plan: expected_seconds(speed, plan.size, tuned[plan]))
+    _, expected = shortlist(task, speed, laws, usual, usual_steps)
+    best = min(expected, key=expected.get)
     confirmed, _ = verdict_on(task, best, usual, race(task, [usual, best], range(10, 18)))
     advice = best if confirmed else usual
     control, _ = tune(task, usual._replace(size=min(256, len(task.training[1]))))
@@ -861,14 +866,15 @@ for row in recorded.to_dict("records"):
 d2l.Table(rows)
 
 # %% [markdown]
-# The tool advised a change on seven data sets, and each change was faster in the audit too. But on
-# all seven, **the rule of thumb did about as well**. For a small dense network on a CPU, hundreds
-# of examples are nearly free, and the minimum is wide. So if you have no time to tune the batch
-# size, start from 256 and not from 32.
+# The tool advised a change on eight data sets, and each change was faster in the audit too. But on
+# all eight, **the rule of thumb got at least four fifths of that speed**. For a small dense network
+# on a CPU, hundreds of examples are nearly free, and the minimum is wide. So if you have no time to
+# tune the batch size, start from 256 and not from 32.
 #
-# What the tool adds is that you *know*. With convolutions, a larger batch gains almost nothing. On
-# the wine, 256 is fast but sometimes never arrives, and the tool kept 32. "No race" marks two
-# small, noisy tables, on which most seeds never reached the target loss even with a batch of 32.
+# The tool adds a little speed, and a check. With our convolutional network, the gain is much
+# smaller than on most tables. On the white wine table, 256 is fast but sometimes never arrives, and
+# the tool kept 32. "No race" marks two small, noisy tables, on which most seeds never reached the
+# target loss even with a batch of 32.
 #
 # ## 7. For your report
 #

@@ -353,17 +353,19 @@ plt.show()
 
 # %% [markdown]
 # Each budget has a valley. To the left of its star the model is too small, and to the right it has
-# read too little. The hollow marks are two checks. The circles are two even smaller models, which
-# show that the first valley has a left wall. The squares repeat the second budget with a quarter of
-# the batch, and so four times the updates. That lowers the right wall by 0.1 nats, and moves the
-# bottom a little to the right. So part of the wall comes from too few *updates*, and our numbers
-# hold only for our batch size.
+# read too little.
 #
 # The valleys are wide: half or twice the best size loses only about 0.05 nats. And each time the
 # budget doubles, the star moves to the right by about the same distance.
 #
-# Equal distances on a logarithmic axis are equal *factors*. So doubling $C$ multiplies the best $N$
-# by a fixed number. A relation of that kind is a **power law**:
+# The hollow marks are two checks. The circles are two even smaller models, which give the first
+# valley its left side. The squares repeat the second budget with a quarter of the batch, and so
+# four times the updates. The larger models gain 0.1 nats, and the bottom moves a little to the
+# right. So they were short of *updates* as well as text, and our numbers hold only for our batch
+# size.
+#
+# Back to the stars. Equal distances on a logarithmic axis are equal *factors*. So doubling $C$
+# multiplies the best $N$ by a fixed number. A relation of that kind is a **power law**:
 #
 # $$N_\text{best} = k\, C^{a}, \qquad\text{or}\qquad \log N_\text{best} = \log k + a \log C .$$
 #
@@ -470,8 +472,8 @@ print(f"The law misses them by {np.sqrt(np.mean(misses**2)):.3f} typically,", en
 print(f"and by {misses.abs().max():.2f} at worst.")
 
 # %% [markdown]
-# Five numbers describe all thirty points. A typical error is about as large as the difference
-# between two seeds.
+# Five numbers describe all thirty points. A typical error is about twice the noise in a mean of
+# three seeds, so the fit is good but not exact.
 #
 # ### How sure are those numbers?
 #
@@ -573,7 +575,7 @@ d2l.Table(rows, {"billions of FLOPs": ",.0f", "N": ",", "D": ",", "lr": ".3f"})
 # We then ran exactly those plans, on three seeds each, as another recorded run. At the first budget
 # we also tried a model of about half the size, and one of about twice the size, to see whether the
 # law had chosen well. The largest run needs 5.7 million tokens, so it reads much of our text twice.
-# Section 6 shows that this does no harm.
+# In section 6, that much repetition does a smaller model no harm.
 #
 # **Predict:** will the real losses fall inside the intervals? If not, on which side?
 
@@ -610,8 +612,8 @@ plt.show()
 # The law came close. Our best small runs had a loss of 1.81. For 16 times their compute it promised
 # 1.61, and we got 1.58. So it foresaw nearly nine tenths of the improvement, and its error is 2% of
 # the loss. Its choice of size was good too. At the first budget, its model clearly beats the
-# smaller one, and is slightly ahead of the larger one. The law expected those two to tie, so the
-# true best size is probably a little above its choice.
+# smaller one, and is slightly ahead of the larger one. The law expected the smaller and the larger
+# to tie, so the true best size is probably a little above its choice.
 #
 # But look at the side on which it missed. At both budgets the real loss is 0.03 *below* the
 # prediction, at or just beyond the lower edge of the interval. The bootstrap only measures how much
@@ -657,11 +659,12 @@ for name, each in published.items():
 d2l.Table(rows, dict.fromkeys(["E", "alpha", "beta", "a"], ".2f"))
 
 # %% [markdown]
-# The formula as it was published asks for a model of under half of Chinchilla's size, and so it
-# contradicts its own paper! The new fit agrees with the paper's IsoFLOP curves, and with the model
-# that was really trained. It is worth estimating a thing in two ways, as we did with $a$.
+# The formula, with the rounded numbers that were published, asks for a model of under half of
+# Chinchilla's size, and so it contradicts its own paper! The new fit agrees with the paper's
+# IsoFLOP curves, and with the model that was really trained. It is worth estimating a thing in two
+# ways, as we did with $a$.
 #
-# Our own $a$ is close to theirs, although our models are tiny. But we need 50 to 70 tokens for each
+# Our own $a$ is close to theirs, although our models are tiny. But we need 50 to 80 tokens for each
 # parameter, where they need 20. Our tokens, data and models all differ from theirs. The *method* is
 # what carries over.
 #
@@ -693,11 +696,11 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ".2f") | {"N for 2,560 billion 
 # It changes the advice too. Larger models need lower learning rates. So a learning rate of 0.08
 # harms the large models most, and the fit concludes that size hardly helps: it recommends a model
 # that is seven times smaller than the tuned fit's. A low learning rate does a different kind of
-# harm. At 0.01 the advice hardly changes, but the small, short runs are held back the most. The
-# loss then seems to fall faster with compute than it really does, and the fit promises 1.50, where
-# our real run reached 1.58.
+# harm. At 0.01 the advice hardly changes, but the loss seems to fall faster with compute than it
+# really does, and the fit promises 1.50, where our real run reached 1.58.
 #
-# The value in between, 0.02, happens to do well, but we know that only because we tried the others.
+# A rate of 0.02 happens to do well, but we know that only because we tried the others. (The first
+# row differs from section 3's law, because it rests on the single seed of the tuning.)
 #
 # This has happened at full scale too. Porian and others traced the gap between Kaplan's exponent
 # and Chinchilla's to three such details [4]: leaving the last layer out of the count of FLOPs, a
