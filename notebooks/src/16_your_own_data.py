@@ -648,8 +648,9 @@ sizes = np.geomspace(8, 4096)
 by_laws = (1 + laws.b_crit / np.r_[32, sizes]) * (1 + np.r_[32, sizes] / laws.free)
 fig, ax = plt.subplots()
 ax.semilogx(sizes, by_laws[1:] / by_laws[0], label="the laws")
-shares = [seconds / expected[usual] for seconds in expected.values()]
-ax.plot([plan.size for plan in expected], shares, "o", label="short runs")
+if usual_steps < np.inf:
+    shares = [seconds / expected[usual] for seconds in expected.values()]
+    ax.plot([plan.size for plan in expected], shares, "o", label="short runs")
 ax.set(
     xlabel="batch size", ylabel="time to the target loss,\nrelative to a batch of 32", ylim=(0, 2)
 )
