@@ -12,10 +12,10 @@
 # words. It is tiny, but it has the same parts as the famous ones.
 #
 # Then you count it. Three short formulas give its parameters, its arithmetic and its memory, and
-# you check them against the real model. With $N$ weights, training takes about $6N$ operations for
-# each character or word that the model reads, and $16N$ bytes before any text is in memory at all.
-# By the end you can work out, on paper, how many days a model with seven billion parameters would
-# keep a GPU busy.
+# you measure its parameters, arithmetic and activations to check them. With $N$ weights, training
+# takes about $6N$ operations for each character or word that the model reads, and $16N$ bytes
+# before any text is in memory at all. By the end you can work out, on paper, how many days a model
+# with seven billion parameters would keep a GPU busy.
 #
 # **You need:** the training loop of [chapter 03](03_minibatch_sgd.ipynb), and Adam from [chapter
 # 05](05_adaptive_optimizers.ipynb). We also use the machine's peak speed, from [chapter

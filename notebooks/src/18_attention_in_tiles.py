@@ -919,8 +919,8 @@ print(f"With the prefill counted, all {NEW_TOKENS} tokens come {overall:.1f} tim
 
 # %% [markdown]
 # Without a cache, the latency grows with the length of the text. With one it hardly grows at all,
-# so the gain is modest for a short text, and large for a long one. The prefill is not made any
-# faster, but it is paid only once.
+# so the gain grows with the text. For a few dozen tokens, the fixed costs of a step hide most or
+# all of it. The prefill is not made any faster, but it is paid only once.
 #
 # The gain is far short of 1,000, though, and you have met the reason in chapter 01. A decoding step
 # is a batch of *one* token. It has to start just as many operations as a step on a thousand tokens,

@@ -1033,8 +1033,8 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:5], ".2f"))
 # %% [markdown]
 # For one and two micro-batches the formula is close. After that the real bubble shrinks more
 # slowly, and by $m = 8$ it is about twice the formula's or more. The formula assumes equal stages
-# and instant messages. In the timelines you can see that the passes are not equal, so one stage has
-# to wait for the other.
+# and instant messages. In the timelines, the passes are not quite equal, and there are small gaps
+# between them.
 #
 # The formula for the speed-up also assumes that the work stays the same, and the column "computing
 # time" checks that. A value above 1 means that small micro-batches have made the work itself
