@@ -155,7 +155,87 @@ MISTAKES = {
 # hold it against the peak: it is the quickest way to catch a missing wait.
 
 # %% [markdown]
-# **4. Lab: speed up a search.** Here is a classifier that needs no training. It knows the labels of
+# **4. What is the fixed cost?** Section 6 says that it is paid for the weights. But a fitted number
+# cannot prove that. Design an experiment that would tell it apart from section 3's overhead of a
+# call, and run it.
+
+# %% [markdown] tags=["solution"]
+# Change the layer's width, and fit the line again. The overhead of a call would stay the same,
+# while a cost for the weights should grow about fourfold each time that the width doubles.
+
+# %% tags=["solution"]
+rows = []
+for d in (WIDTH // 4, WIDTH // 2, WIDTH):
+    W, pair = random_matrix(d, d), {b: random_matrix(b, d) for b in (8, 512)}
+    laps = d2l.compare({b: lambda X=X, W=W: X @ W for b, X in pair.items()}, 4 * BUDGET)
+    small, large = (laps.measurements[b].median for b in pair)
+    fixed = small - 8 * (large - small) / (512 - 8)
+    rows.append({"width": d, "weights (MB)": round(4 * d * d / 1e6), "fixed cost": fixed})
+d2l.Table(rows, {"fixed cost": d2l.format_seconds})
+
+# %% [markdown] tags=["solution"]
+# The fixed cost grows with the weights, and it can jump further when they outgrow the L3 cache.
+
+# %% [markdown]
+# **5. A noisy machine.** `lap(b)` times one call of an unknown layer on a batch of `b`, and returns
+# the seconds. The first three calls at each batch size are slow, and any later one may be
+# interrupted. With at most 30 calls, on batches of up to 1,024, return the batch size that is
+# "enough", to within 15%.
+
+
+# %% tags=["judge"]
+# The judge of exercise 5
+def judge_enough(answer, seed=None):
+    rng = np.random.default_rng(seed)
+    for _ in range(20):
+        each, half, calls = 10 ** rng.uniform(-5, -3), rng.uniform(10, 150), []
+        interrupted = rng.integers(5)  # then every fifth lap is
+
+        def lap(b, each=each, half=half, calls=calls, interrupted=interrupted):
+            calls.append(b)
+            assert len(calls) <= 30 and 1 <= b <= 1024, "it may time 30 batches, of 1 to 1,024"
+            is_slow = calls.count(b) <= 3 or calls.count(b) % 5 == interrupted
+            delay = rng.uniform(1, 5) if is_slow else rng.uniform(0, 0.02)
+            return each * (half + b) * (1 + delay)
+
+        d2l.expect("the batch size that is enough", answer(lap), 9 * half, rtol=0.15)
+
+
+# %% tags=["exercise"]
+def find_enough(lap):
+    raise NotImplementedError
+
+
+d2l.check(find_enough, judge_enough)
+
+# %% [markdown] tags=["solution"]
+# Spend the calls on two batch sizes, far apart, so that the line between them is well pinned down.
+# At each, drop the warm-up, and take the median of the rest.
+
+
+# %% tags=["solution", "nbval-check-output"]
+def find_enough(lap):
+    small, large = (np.median([lap(b) for _ in range(15)][3:]) for b in (8, 512))
+    per_example = (large - small) / (512 - 8)
+    fixed = small - 8 * per_example
+    return 9 * fixed / per_example
+
+
+d2l.check(find_enough, judge_enough, strict=True)
+
+# %% tags=["hidden"]
+d2l.expect("the answer for an exact line", find_enough(lambda b: 5 + 0.1 * b), 450, rtol=0.02)
+
+# %% tags=["mistakes"]
+MISTAKES = {
+    "takes the mean": ("np.median", "np.mean"),
+    "does not warm up": ("range(15)][3:]", "range(3)]"),
+    "times each size once": ("range(15)]", "range(4)]"),
+    "stops at half of the limit": ("9 * fixed", "fixed"),
+}
+
+# %% [markdown]
+# **6. Lab: speed up a search.** Here is a classifier that needs no training. It knows the labels of
 # 10,000 small images of clothes, each a row of 784 pixels. For a new image, it finds the most
 # similar known image, its **nearest neighbour**, and copies that label. The known rows are scaled
 # to length 1, so the most similar is the one with the largest dot product.
@@ -167,16 +247,12 @@ MISTAKES = {
 # - **Calls.** The framework may be called at most 500 times, slices included.
 # - **Memory.** Your arrays may take at most 16 MB at any moment. The table of all the dot products
 #   takes 40 MB, so you must compute it in blocks.
-# - **Traffic.** The arguments of all your calls to `products` may add up to at most 80 MB. An image
-#   has 3,136 bytes, so `known` has 31 MB.
+# - **Traffic.** Every call to `products` reads its two arguments. Over all your calls, it may read
+#   at most 80 MB. An image has 3,136 bytes, so `known` has 31 MB.
 #
 # Choose the shape of a block on paper first, as in exercise 1. You will need `argmax`, which gives
-# the place of each row's largest number, and a way to combine the winners of several blocks. Say
-# that an image's best product with known rows 0 to 99 is 0.7, at place 5, and with rows 100 to 199
-# it is 0.9, at place 2. Then its neighbour is row 102. `np.where` can make that choice for all the
-# images at once. When you pass, use `d2l.benchmark` to see how much faster you made it. Then
-# predict the batch of new images that is "enough" for `products`, and measure it with the recipe's
-# `enough_batch`.
+# the place of each row's largest number, and a way to combine the winners of several blocks. When
+# you pass, use `d2l.benchmark` to see how much faster you made it.
 
 # %%
 (known, known_labels), (unknown, unknown_labels) = d2l.load_fashion_mnist()
@@ -209,7 +285,7 @@ def products(images, known):
 
 
 # %% tags=["judge"]
-# The judge of exercise 4
+# The judge of exercise 6
 import tracemalloc
 
 

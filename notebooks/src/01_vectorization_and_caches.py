@@ -14,15 +14,16 @@
 # of **fetching** numbers from memory.
 #
 # That is why neural networks process many examples at once, in a group called a **batch** or a
-# **minibatch**. In this chapter you measure both costs on your own machine. You will see the same
-# calculation run over a thousand times faster when it is organised well, and you will work out how
-# large a batch must be to keep your processor busy.
+# **minibatch**. In this chapter you measure both costs on your own machine. By the end, you can:
+#
+# - time a piece of code without fooling yourself;
+# - make a calculation a thousand times faster, with no change to its arithmetic;
+# - find, from two timings, how large a batch must be to keep your processor busy.
 #
 # **You need:** Python and matrix products. Nothing about hardware is assumed.
 
 # %% tags=["pytorch", "setup"]
 import itertools
-import operator
 import time
 from functools import partial
 from typing import Self
@@ -35,7 +36,6 @@ import torch
 
 # %% tags=["mxnet", "setup"]
 import itertools
-import operator
 import time
 from functools import partial
 from typing import Self
@@ -48,7 +48,6 @@ import numpy as np
 
 # %% tags=["tensorflow", "setup"]
 import itertools
-import operator
 import os
 import time
 from functools import partial
@@ -164,24 +163,28 @@ class WaitingTimer(Timer):  # d2l.Timer is made in the same way
 
 # %%
 M = random_matrix(512, 512)
-naive, waiting = Timer(), WaitingTimer()
+timer = WaitingTimer()
 for _ in range(12):
-    with waiting, naive:  # the naive timer is on the inside, so it stops first
+    with timer:
         product = M @ M
 
-print("Laps, in ms:", *(f"{1000 * lap:.1f}" for lap in waiting.times))
-print(f"The naive timer saw {np.median(naive.times) / np.median(waiting.times):.0%} of a lap.")
+print("Laps, in ms:", *(f"{1000 * lap:.1f}" for lap in timer.times))
+
+# %% [markdown] tags=["mxnet"]
+# Without the wait, we would time only the asking:
+
+# %% tags=["mxnet"]
+with Timer() as naive:
+    product = M @ M
+print(f"A timer that does not wait sees {d2l.format_seconds(naive.sum())}.")
 
 # %% [markdown]
-# The work was identical each time, but the laps are not. A single timing can mislead in three ways.
+# The work was identical each time, but the laps are not. So a timing needs two more precautions.
 #
-# - **The first calls are often slow.** They may also load code and obtain memory, and an idle
-#   processor takes a moment to speed up. The cure is a **warm-up**: untimed calls beforehand.
-# - **The work may not be done.** Where calls are asynchronous, a naive timer measures only how long
-#   it takes to *ask*. The last line of the output tests for this. It is near 100% where calls wait
-#   for their work, and far lower where they don't.
-# - **Timings are noisy.** The processor's speed wanders, and another program may interrupt a lap.
-#   Of the laps 2, 2 and 20 ms, the mean is 8. The **median**, the middle value, is still 2.
+# - **Warm up.** The first calls are often slow, since they also load code and obtain memory. Make
+#   some untimed calls beforehand.
+# - **Repeat, and take the median.** Another program may interrupt a lap. Of the laps 2, 2 and 20
+#   ms, the mean is 8. The **median**, the middle value, is still 2.
 #
 # From here on we use `d2l.benchmark(fn)`, which warms up, waits, repeats, and gives the median.
 #
@@ -328,9 +331,11 @@ print(f"So a call is worth {overhead * peak:,.0f} FLOPs, and the crossover is at
 # %% [markdown]
 # Both axes are logarithmic, so equal distances stand for equal factors. On the flat part you pay
 # for the call, and the arithmetic is free: a $16 \times 16$ product costs about as much as
-# multiplying two numbers. (Near the crossover the dots lie above the line, since small products
-# don't reach the peak.) The overhead explains our slowest method. One element needs only 512 FLOPs,
-# and it pays for several calls, because taking a slice is a call too.
+# multiplying two numbers. Around the crossover, products can take a few times longer than the
+# formula says, since only large ones reach the peak.
+#
+# That explains our slowest method. Each element needs only 512 FLOPs, and pays for a whole call.
+# Taking a slice is a call too.
 #
 # ## 4. The cost of memory
 #
@@ -339,7 +344,7 @@ print(f"So a call is worth {overhead * peak:,.0f} FLOPs, and the crossover is at
 # thousands of FLOPs while it waits for a single number.
 #
 # So a processor keeps copies of recently used data close at hand, in small, fast memories called
-# **caches**. Think of your desk, the shelf beside it, and the library across town. There are
+# **caches**. Think of your desk, the shelf beside it, and a warehouse across town. There are
 # usually three levels, named L1, L2 and L3.
 
 # %% [markdown]
@@ -348,13 +353,12 @@ print(f"So a call is worth {overhead * peak:,.0f} FLOPs, and the crossover is at
 # 100.](../figures/01_hierarchy.svg)
 
 # %% [markdown]
-# Those are typical figures. (A KiB is 1,024 bytes, a MiB is 1,024 KiB, and a nanosecond, or ns, is
-# a billionth of a second.) The wait for one number
-# is the **latency**, and the number of bytes that can flow in a second is the **bandwidth**.
+# Those are typical figures. The wait for one number is the **latency**, given here in nanoseconds,
+# which are billionths of a second. The number of bytes that can flow in a second is the
+# **bandwidth**. A KiB is 1,024 bytes, and a MiB is about a million.
 #
 # Which level answers depends on the **working set**: the data that a computation keeps coming back
-# to. Let's measure the bandwidth, by reading arrays of many sizes over and over, on one core. (L1
-# is too small to time from Python, so we start above it.)
+# to. Let's measure the bandwidth, by reading arrays of many sizes over and over, on one core.
 
 
 # %% tags=["folded"]
@@ -436,17 +440,19 @@ print(f"Rows take {d2l.format_seconds(by_rows)}, and columns {d2l.format_seconds
 
 # %% [markdown]
 # The two results are the same size. But a column takes just one number from each cache line, so up
-# to 16 times as many bytes are fetched. It must also be copied number by number, where a row is
-# copied in one piece. Keep **one example in each row**.
+# to 16 times as many bytes are fetched. The gap in time can be larger still, since a row is also
+# simpler to copy. Keep **one example in each row**.
 #
-# ## 5. Reuse, and the roofline
+# ## 5. Reuse: why a batch helps
 #
 # Memory cannot keep up with the cores. The remedy is to **reuse** each number while it is still in
-# a cache. To see what that is worth, we multiply 64 examples by our large matrix $W$, in two ways.
+# a cache. To see what that is worth, we multiply 64 examples, the rows of $X$, by our large matrix
+# $W$. We cut the result into 64 blocks, in two ways.
 #
-# - **Strips.** Each call computes one row of the result, $1 \times 4096$. It reads all of $W$.
-# - **Tiles.** Each call computes a square of the result, $64 \times 64$. It reads only 64 columns
-#   of $W$, and uses them for all 64 examples.
+# - **Strips.** A block is one row of the result, $1 \times 4096$. It needs all of $W$, and uses
+#   each weight once.
+# - **Tiles.** A block is a square, $64 \times 64$. It needs only 64 columns of $W$, and uses each
+#   weight 64 times.
 
 # %% [markdown]
 # ![One call of each kind. For a strip, it reads one row of X and the whole of W. For a tile, it
@@ -454,122 +460,37 @@ print(f"Rows take {d2l.format_seconds(by_rows)}, and columns {d2l.format_seconds
 # results.](../figures/01_tiles.svg)
 
 # %% [markdown]
-# Both ways have 64 blocks, and do exactly the same arithmetic.
-#
-# **Predict:** so will they take the same time?
+# **Predict:** the two ways make the same number of calls, and do exactly the same arithmetic. Will
+# they take the same time?
 
 # %%
 X = random_matrix(TILE_ROWS, WIDTH)
-shapes = {"strips": (1, WIDTH), "tiles": (TILE_ROWS, WIDTH // TILE_ROWS)}
+shapes = {
+    "strips": (1, WIDTH),
+    "tiles": (TILE_ROWS, WIDTH // TILE_ROWS),
+    "one block": (TILE_ROWS, WIDTH),
+}
 rows = []
 for name, (height, width) in shapes.items():
-    multiply = partial(product_in_blocks, X, W, height, width)
-    blocks = len(X) * WIDTH // (height * width)
-    needed = (
-        blocks * (height + width) * WIDTH * 4
-    )  # bytes: each block's rows of X, and columns of W
-    row = {"blocks": name, "must read (MB)": round(needed / 1e6)}
-    rows.append(row | {"measured time": d2l.benchmark(multiply, BUDGET).median})
-d2l.Table(rows, {"must read (MB)": ",", "measured time": d2l.format_seconds})
+    blocks = (TILE_ROWS // height) * (WIDTH // width)
+    numbers_read = blocks * (height + width) * WIDTH  # each block's rows of X and columns of W
+    seconds = d2l.benchmark(partial(product_in_blocks, X, W, height, width), BUDGET).median
+    rows.append({"way": name, "must read (MB)": round(4 * numbers_read / 1e6), "time": seconds})
+d2l.Table(rows, {"must read (MB)": ",", "time": d2l.format_seconds})
 
 # %% [markdown]
-# The tiles read a thirtieth of the bytes, and finish several times sooner. That is why a library
-# cuts every large product into tiles for you [5]. But it can only reuse a weight if you give it
-# several examples in one call.
-#
-# We measure reuse by the **arithmetic intensity**, $I$: the FLOPs done for each byte that is moved
-# to or from memory. If the bandwidth is $\beta$ ("beta") bytes a second, then memory can feed at
-# most $\beta I$ FLOPs a second. The cores can do at most $P$. So the speed is at most
-#
-# $$\min(P,\; \beta I).$$
-#
-# Plotted against $I$, this is a slope and then a flat top, so it is called the **roofline** [1].
-# The corner, at $I = P / \beta$, is the **ridge**. To its left, memory sets the limit, and a
-# computation is **memory-bound**. To its right, it is **compute-bound**. With a peak of 100 GFLOPS
-# and a bandwidth of 20 GB/s, the ridge is at 5 FLOPs per byte.
-#
-# The product $XW$ is a **dense layer**, also called a *linear* layer. Say that $X$ holds $b$
-# examples of $d$ numbers, and $W$ holds $d \times d$ weights. The number $b$ is the **batch size**,
-# and $d$ is the layer's **width**. The layer performs $2bd^2$ FLOPs. It must read $W$, read $X$ and
-# write the result, at four bytes a number. So its intensity is
-#
-# $$I(b) = \frac{2bd^2}{4\,(d^2 + 2bd)} .$$
-#
-# While $b$ is much smaller than $d$, this is close to $b/2$. **Each weight is fetched once, and
-# serves every example in the batch.**
-#
-# Now we time the layer at batch sizes from 1 to 4,096. The roof's $P$ is the best speed that we
-# have measured. Its $\beta$ comes from the quickest way that we found to read $W$, on all the
-# cores.
-
-# %%
-batch_sizes = 2 ** np.arange(LARGEST.bit_length())
-batches = {b: random_matrix(b, WIDTH) for b in batch_sizes}
-timers = {b: WaitingTimer() for b in batch_sizes}
-for _ in d2l.progress(range(1 + ROUNDS), "timing"):
-    for b, X in batches.items():
-        with timers[b]:
-            X @ W
-times = np.array([np.median(timer.times[1:]) for timer in timers.values()])  # without the warm-up
-layer_speeds = 2 * batch_sizes * WIDTH**2 / times
-
-# %% tags=["folded"]
-# Measure the roof: the bandwidth of all the cores, and the best speed
-matrix = d2l.to_numpy(W)
-reading = d2l.benchmark(lambda: matrix @ matrix[0], 2 * BUDGET).median
-reading = min(reading, times.min())  # every product reads W too, so the fastest of them counts
-bandwidth = matrix.nbytes / reading
-best_speed = max(peak, layer_speeds.max())
-ridge = best_speed / bandwidth
-
-# %% tags=["folded"]
-# Plot the layer under this machine's roofline, and two published runs under a GPU's
-# alt: Two rooflines that rise to a ridge, and then go flat. On the left, the layer's measured speed
-# alt: stays below the roof, and rises with the batch size to the peak. On the right, the A100's
-# alt: ridge is at 153, and two published measurements lie just under its roof.
-intensities = 2 * batch_sizes * WIDTH**2 / (4 * (WIDTH**2 + 2 * batch_sizes * WIDTH))
-grid = np.geomspace(0.05, 10_000, 300)
-roofs = {"this machine": (best_speed / 1e9, bandwidth / 1e9), "an A100 GPU": (312_000, 2039)}
-fig, axes = plt.subplots(1, 2, figsize=(9.5, 3.5))
-for ax, (name, (top, slope)) in zip(axes, roofs.items(), strict=True):
-    ax.loglog(grid, np.minimum(top, slope * grid), "0.4")
-    ax.axvline(top / slope, color="C1", linestyle="--")
-    ax.set(title=name, xlabel="arithmetic intensity (FLOPs per byte)", ylabel="speed (GFLOPS)")
-    ax.set(xlim=(0.05, 10_000), ylim=(slope / 50, 3 * top))
-    for words, factor, side in (("memory-bound", 0.8, "right"), ("compute-bound", 1.25, "left")):
-        ax.text(factor * top / slope, 1.6 * top, words, ha=side, color="C1", fontsize=9)
-    d2l.plain_ticks(ax.xaxis, ax.yaxis)
-axes[0].plot(intensities, layer_speeds / 1e9, "oC0")
-axes[1].plot([1, 788], [1397, 271_200], "sC0", ms=7)
-below = {"xytext": (6, -12), "textcoords": "offset points", "fontsize": 9}
-for b, *place in np.column_stack([batch_sizes, intensities, layer_speeds / 1e9])[:10:3]:
-    pointer = {"xytext": (14, -16), "arrowprops": {"arrowstyle": "-", "color": "0.5"}}
-    axes[0].annotate(f"b = {b:.0f}", place, **below | pointer)
-axes[1].annotate("a batch of 1", (1, 1397), **below)
-axes[1].annotate("a large\nproduct", (788, 271_200), **below | {"xytext": (-14, -28)})
-plt.show()
-print(f"Reading W takes {d2l.format_seconds(reading)}, which is {bandwidth / 1e9:.0f} GB/s.")
-print(f"With {best_speed / 1e9:.0f} GFLOPS, the ridge (dashed) is at {ridge:.1f} FLOPs per byte.")
-d2l.recorded_on_a_gpu("01", quiet=True)
-
-# %% [markdown]
-# On the left is our layer. A larger batch moves it to the right, and so lets it climb towards the
-# peak. The dots stay under the roof, because **a roofline is a limit, and not a forecast**. To
-# touch it, a library would have to read $W$ just once, at full speed, *while* it does the
-# arithmetic. How near it comes depends on the library. So use the roofline to rule things out: at a
-# batch of 1, no programmer could get this layer near the peak.
-#
-# On the right is a GPU, NVIDIA's A100, with the roof that its maker states. The squares are
-# published measurements: a chatbot's network, run on a batch of 1 [2], and a large matrix product
-# [3]. Both reach over two thirds of the roof, and yet one runs at 200 times the speed of the other!
-# They use numbers of two bytes, so a layer's intensity is about $b$. With the ridge at 153, **any
-# batch much under 150 leaves this GPU waiting for memory**, however good the library is.
+# The tiles read a thirtieth of the bytes, and finish several times sooner. (They still have all the
+# arithmetic to do.) You don't have to cut them yourself: given the whole product in one block, the
+# **library** of matrix code inside your framework does that [5]. But it can only reuse a weight if
+# you hand it several examples at once. **In a batch, each weight is fetched once, and serves every
+# example.**
 #
 # ## 6. How large a batch is enough?
 #
-# For a forecast, we need a model that is fitted to our own library. A layer's time has two parts.
-# One is a **fixed cost**, $t_W$, for bringing the weights to the cores, which is paid once for the
-# whole batch. The other is a cost $t_1$ for each example's arithmetic:
+# The product $XW$ is a **dense layer**, also called a *linear* layer. The number of examples in $X$
+# is the **batch size**, $b$. The layer's time has two parts. One is a **fixed cost**, $t_W$, for
+# bringing the weights to the cores, which is paid once for the whole batch. The other is a cost
+# $t_1$ for each example's arithmetic:
 #
 # $$t(b) = t_W + b\, t_1 .$$
 
@@ -583,18 +504,26 @@ d2l.recorded_on_a_gpu("01", quiet=True)
 # ms, that is 50 examples. At nine times that batch, the fixed cost is only 10% of the time, so
 # little is left to save. We call $9\,b_{1/2}$ **enough**.
 #
-# A straight line needs only two points, so we find $t_W$ and $t_1$ from batches of 8 and 512. Do
-# they predict the **throughput**, the examples done in a second, at the other sizes?
-
+# Let's time the layer at batch sizes from 1 to 4,096.
 
 # %%
-def two_costs(time_at_8, time_at_512):
-    per_example = (time_at_512 - time_at_8) / (512 - 8)
-    return time_at_8 - 8 * per_example, per_example
+batch_sizes = 2 ** np.arange(LARGEST.bit_length())
+batches = {b: random_matrix(b, WIDTH) for b in batch_sizes}
+timers = {b: WaitingTimer() for b in batch_sizes}
+for _ in d2l.progress(range(1 + ROUNDS), "timing"):
+    for b, X in batches.items():
+        with timers[b]:
+            X @ W
+measured = {b: np.median(timer.times[1:]) for b, timer in timers.items()}  # without the warm-up
 
+# %% [markdown]
+# The formula is a straight line, so two points are enough to find $t_W$ and $t_1$. We use the
+# batches of 8 and 512. The other sizes then test the formula: does it predict their
+# **throughput**, the examples done in a second?
 
-measured = dict(zip(batch_sizes, times, strict=True))
-fixed, per_example = two_costs(measured[8], measured[512])
+# %%
+per_example = (measured[512] - measured[8]) / (512 - 8)
+fixed = measured[8] - 8 * per_example
 half = fixed / per_example
 print(f"The fixed cost is {d2l.format_seconds(fixed)}: the time of {half:.0f} examples.")
 print(f"So on this machine, a batch of about {round(9 * half, -1):.0f} is enough for this layer.")
@@ -604,6 +533,7 @@ print(f"So on this machine, a batch of about {round(9 * half, -1):.0f} is enough
 # alt: Examples a second against the batch size. The measured dots follow a curve that
 # alt: flattens under a limit. It is halfway up at the first dashed line, and near the top at
 # alt: "enough".
+times = np.array(list(measured.values()))
 grid = np.geomspace(1, LARGEST, 200)
 fig, ax = plt.subplots(figsize=(8.5, 3.4))
 ax.axhline(1 / per_example, color="0.5", linestyle=":", label="the limit, $1 / t_1$")
@@ -611,62 +541,116 @@ ax.semilogx(grid, grid / (fixed + grid * per_example), "0.5", label="$b / (t_W +
 ax.plot(batch_sizes, batch_sizes / times, "o", label="measured")
 ax.plot([8, 512], [8 / measured[8], 512 / measured[512]], "ks", label="the two that we fitted")
 ax.axvline(half, color="C1", linestyle="--", label=f"$b_{{1/2}}$ = {half:.0f}")
-ax.axvline(9 * half, color="C2", linestyle="-.", label="enough")
+ax.axvline(9 * half, color="C2", linestyle="-.", label=f"enough: {round(9 * half, -1):.0f}")
 ax.set(xlabel="batch size $b$", ylabel="examples a second", ylim=(0, None))
 d2l.plain_ticks(ax.xaxis)
 d2l.legend_beside(ax)
 plt.show()
 
 # %% [markdown]
-# Two timings give the shape of the whole curve. It is least exact for the tiniest batches, for
-# which libraries have separate routines. Below $b_{1/2}$, doubling the batch raises the throughput
-# steeply. Beyond "enough", **a larger batch buys little more speed**.
+# From a batch of 8 upwards, two timings give the shape of the whole curve. At $b_{1/2}$, the
+# throughput is half of its limit, and still rising steeply. Beyond "enough", **a larger batch buys
+# little more speed**.
 #
-# But a fit cannot tell us what the fixed cost *is*. Could it be just section 3's overhead of a
-# call? If so, it will be the same for a layer of any width. If it is paid for the weights, then a
-# layer with four times the weights will pay about four times as much.
-
-# %% tags=["folded"]
-# Find the two costs of three layers
-rows = []
-for d in (WIDTH // 4, WIDTH // 2, WIDTH):
-    weights, pair = random_matrix(d, d), {b: random_matrix(b, d) for b in (8, 512)}
-    jobs = {b: partial(operator.matmul, X, weights) for b, X in pair.items()}
-    laps = d2l.compare(jobs, 4 * BUDGET).measurements
-    t_W, t_1 = two_costs(laps[8].median, laps[512].median)
-    rows.append({"width": d, "weights (MB)": round(4 * d * d / 1e6), "t_W": t_W, "t_1": t_1})
-d2l.Table(rows, dict.fromkeys(["t_W", "t_1"], d2l.format_seconds))
-
-# %% [markdown]
-# The fixed cost is far above the overhead of a call, and it grows with the weights. (It can jump
-# further when they outgrow the L3 cache.) So it is our second set of stairs, which the library
-# climbs once for each batch.
-#
-# But compare the last row with the time to *read* $W$, under the roofline plot. Why is the fixed
-# cost longer? A tile of $W$ is strided, so a library first copies it into one contiguous piece [5].
-# Let's time such copying ourselves, in section 5's bands of 64 columns.
+# What happens during the fixed cost? The 64 columns of $W$ that a tile needs are strided. So before
+# a library uses them for many examples, it copies them into one contiguous piece [5]. Let's time
+# such copying ourselves, and compare it with just reading $W$, on all the cores.
 
 # %%
-band = np.empty((WIDTH, 64), dtype=np.float32)
+matrix, tile = d2l.to_numpy(W), np.empty((WIDTH, 64), dtype=np.float32)
 
 
-def copy_bands():
+def copy_tiles():
     for j in range(0, WIDTH, 64):
-        band[:] = matrix[:, j : j + 64]
+        tile[:] = matrix[:, j : j + 64]
 
 
-copying = d2l.benchmark(copy_bands, 2 * BUDGET).median
-for name, seconds in {"reading W": reading, "copying W": copying, "the fixed cost": fixed}.items():
+reading = d2l.benchmark(lambda: matrix @ matrix[0], 2 * BUDGET).median
+copying = d2l.benchmark(copy_tiles, 2 * BUDGET).median
+costs = {"reading W": reading, "a batch of 1": measured[1], "copying W": copying, "t_W": fixed}
+for name, seconds in costs.items():
     print(f"{name}: {d2l.format_seconds(seconds)}")
 
 # %% [markdown]
-# Copying takes several times as long as reading, so it can explain most of the fixed cost. (A
-# library that copies more cleverly than we did pays less.) The roofline counts only the reading.
-# That is why our dots stayed under it, and why a real layer needs a much larger batch than the
-# ridge suggests.
+# Copying takes several times as long as reading, so it is a likely cause of most of the fixed cost.
+# (A library that copies more cleverly than we did pays less.) The tiniest batches have little to
+# reuse, so a library handles them with other code. That is why our formula can miss them.
 #
-# So the hardware wants hundreds of examples at once. Does the *learning* gain anything from so
-# many? That is the question of the [next chapter](02_gradient_noise.ipynb).
+# ## 7. The roofline
+#
+# What about a GPU that you have not bought yet? You cannot time it. But its maker gives you two
+# numbers, the peak speed $P$ and the bandwidth $\beta$ ("beta"), and those set a limit.
+#
+# First we need a measure of reuse. The **arithmetic intensity**, $I$, is the number of FLOPs done
+# for each byte that is fetched. In a dense layer, each weight takes part in one multiplication and
+# one addition for every example. So with a batch of $b$, and weights of four bytes,
+#
+# $$I \approx \frac{2b}{4} \text{ FLOPs per byte.}$$
+#
+# That leaves out the bytes of the examples, which are far fewer than those of the weights. Memory
+# delivers $\beta$ bytes a second, which can feed $\beta I$ FLOPs a second. The cores can do at most
+# $P$. So the speed is at most
+#
+# $$\min(P,\; \beta I).$$
+#
+# Plotted against $I$, this is a slope and then a flat top, so it is called the **roofline** [1].
+# The corner, at $I = P / \beta$, is the **ridge**. To its left, memory sets the limit, and a
+# computation is **memory-bound**. To its right, arithmetic sets the limit, and it is
+# **compute-bound**.
+#
+# **Predict:** NVIDIA's A100 GPU can do 312,000 GFLOPS, and its bandwidth is 2,039 GB/s. With
+# weights of two bytes, how large a batch does it need to reach the ridge?
+
+# %% tags=["folded"]
+# Measure this machine's roof: the bandwidth of all the cores, and the best speed
+reading = min(reading, times.min())  # every product reads W too, so the fastest of them counts
+bandwidth = matrix.nbytes / reading
+layer_speeds = 2 * batch_sizes * WIDTH**2 / times
+best_speed = max(peak, layer_speeds.max())
+
+# %% tags=["folded"]
+# Plot two published runs under a GPU's roofline, and our layer under this machine's
+# alt: Two rooflines that rise to a ridge, and then go flat. On the left, the A100's ridge is at
+# alt: 153, and two published measurements lie just under its roof. On the right, our layer's speed
+# alt: stays below the roof, and rises with the batch size to the peak.
+intensities = 2 * batch_sizes * WIDTH**2 / (4 * (WIDTH**2 + 2 * batch_sizes * WIDTH))
+grid = np.geomspace(0.03, 10_000, 300)
+roofs = {"an A100 GPU": (312_000, 2039), "this machine": (best_speed / 1e9, bandwidth / 1e9)}
+fig, (gpu, ours) = plt.subplots(1, 2, figsize=(9.5, 3.5))
+for ax, (name, (top, slope)) in zip((gpu, ours), roofs.items(), strict=True):
+    ax.loglog(grid, np.minimum(top, slope * grid), "0.4")
+    ax.plot([top / slope] * 2, [top, 3 * top], "C1--")
+    ax.set(xlabel="arithmetic intensity (FLOPs per byte)", ylabel="speed (GFLOPS)")
+    ax.set(
+        title=f"{name}: {slope:,.0f} GB/s, ridge at {top / slope:.3g}", ylim=(slope / 50, 3 * top)
+    )
+    d2l.plain_ticks(ax.xaxis, ax.yaxis)
+gpu.text(120, 500_000, "memory-bound", ha="right", color="C1", fontsize=9)
+gpu.text(190, 500_000, "compute-bound", color="C1", fontsize=9)
+below = {"textcoords": "offset points", "fontsize": 9}
+gpu.plot([1, 788], [1397, 271_200], "sC0", ms=7)
+gpu.annotate("a batch of 1", (1, 1397), (6, -12), **below)
+gpu.annotate("a large\nproduct", (788, 271_200), (-14, -28), **below)
+ours.plot(intensities, layer_speeds / 1e9, "oC0")
+for b, *place in np.column_stack([batch_sizes, intensities, layer_speeds / 1e9])[:10:3]:
+    pointer = {"arrowstyle": "-", "color": "0.5"}
+    ours.annotate(f"b = {b:.0f}", place, (10, -28), arrowprops=pointer, **below)
+plt.show()
+d2l.recorded_on_a_gpu("01", quiet=True)
+
+# %% [markdown]
+# With two-byte weights, $I$ is about $b$, and the A100's ridge is at $312{,}000 / 2{,}039 = 153$.
+# So **a batch much under 150 leaves this GPU waiting for memory**, however good the code is. The
+# squares are published measurements: a chatbot's network on a batch of 1 [2], and a large matrix
+# product [3]. Both are near the roof, and yet one is 200 times as fast as the other!
+#
+# On the right is section 6's layer. A larger batch moves it to the right, and lets it climb. But it
+# stays under the roof long after the ridge. The roof assumes that $W$ is only *read*, and our
+# library also copies it. So **a roofline is a limit, and not a forecast**. It tells you which
+# speeds are impossible. To choose a batch, use section 6's two timings.
+#
+# Either way, the hardware wants hundreds of examples at once. Does the *learning* gain anything
+# from so many? That is the question of the [next chapter](02_gradient_noise.ipynb).
 #
 # ## Summary
 #
@@ -674,16 +658,16 @@ for name, seconds in {"reading W": reading, "copying W": copying, "the fixed cos
 # - Every call has an overhead that is worth a great deal of arithmetic. So vectorize: make a few
 #   large calls in place of many small ones.
 # - Main memory is much slower than arithmetic, and it arrives in cache lines. Read contiguously.
-#   Reuse what you have fetched, by working in tiles.
-# - The roofline limits any computation by its arithmetic intensity. For a dense layer in `float32`,
-#   that is about half the batch size, while the batch is small beside the layer's width.
-# - Except for the smallest batches, a layer's time is a fixed cost plus a cost for each example.
-#   Its throughput rises with the batch size until the fixed cost no longer matters.
+#   Reuse what you have fetched, which is what a batch does for the weights.
+# - A layer's time is a fixed cost plus a cost for each example. Its throughput rises with the batch
+#   size until the fixed cost no longer matters, and two timings tell you where that is.
+# - The roofline limits any computation by its arithmetic intensity, which grows with the batch.
 #
 # **Recipe: time a function, and find a large enough batch.** Every chapter ends with two cells like
 # the next two. Copy the whole of the first into your own project: it needs nothing from the course.
 # The second is a demonstration, which asks how large a batch is enough for a small network of two
-# layers. Half of the laps lie between the two **quartiles**, so those show how much the laps vary.
+# layers. Beside the median, it gives the **quartiles**: a quarter of the laps are faster than the
+# lower one, and a quarter are slower than the upper one.
 
 # %% tags=["pytorch", "recipe"]
 import statistics
@@ -725,7 +709,8 @@ def enough_batch(fn, small, large):
     if not (slow > quick and len(large) > len(small)):
         raise ValueError("the large batch must take longer than the small one: make it larger")
     per_example = (slow - quick) / (len(large) - len(small))
-    return max(1, round(9 * (quick / per_example - len(small))))
+    fixed = quick - len(small) * per_example
+    return max(1, round(9 * fixed / per_example))
 
 
 # %% tags=["pytorch", "demo"]
@@ -782,7 +767,8 @@ def enough_batch(fn, small, large):
     if not (slow > quick and len(large) > len(small)):
         raise ValueError("the large batch must take longer than the small one: make it larger")
     per_example = (slow - quick) / (len(large) - len(small))
-    return max(1, round(9 * (quick / per_example - len(small))))
+    fixed = quick - len(small) * per_example
+    return max(1, round(9 * fixed / per_example))
 
 
 # %% tags=["mxnet", "demo"]
@@ -833,7 +819,8 @@ def enough_batch(fn, small, large):
     if not (slow > quick and len(large) > len(small)):
         raise ValueError("the large batch must take longer than the small one: make it larger")
     per_example = (slow - quick) / (len(large) - len(small))
-    return max(1, round(9 * (quick / per_example - len(small))))
+    fixed = quick - len(small) * per_example
+    return max(1, round(9 * fixed / per_example))
 
 
 # %% tags=["tensorflow", "demo"]

@@ -1,9 +1,24 @@
 # %% [markdown]
-# **1. Tune the heavy ball.** Return the `(lr, beta)` that converge fastest when the curvatures run
-# from `flattest` to `steepest`. Hint: the two roots in section 3 add up to
-# $1 + \beta - \eta\lambda$. They are equal when that sum is $2\sqrt\beta$, and again when it is
-# $-2\sqrt\beta$, where the path changes sign at every step. Put the flattest direction at the first
-# of these, and the steepest at the second.
+# **1. Tune the heavy ball.** On a parabola of curvature $\lambda$, each move of the ball is $\beta$
+# times its previous move, plus an ordinary gradient step:
+#
+# $$\theta_{t+1} - \theta_t = \beta\,(\theta_t - \theta_{t-1}) - \eta\lambda\,\theta_t .$$
+#
+# 1. Suppose that each step multiplies $\theta$ by a factor $r$. Show that
+#    $r^2 - (1 + \beta - \eta\lambda)\, r + \beta = 0$.
+# 2. The convergence factor is the size of the larger root. The product of the two roots is $\beta$,
+#    so the best case is that both have the size $\sqrt\beta$. That happens when the roots are equal
+#    or complex. Show that this needs $(1 - \sqrt\beta)^2 \le \eta\lambda \le (1 + \sqrt\beta)^2$.
+# 3. Return the `(lr, beta)` that converge fastest when the curvatures run from `flattest` to
+#    `steepest`. You want the smallest $\beta$ for which both curvatures meet that condition.
+
+
+# %%
+def predicted_factor(lr, beta, curvatures):
+    """The heavy ball's convergence factor, which the slowest direction decides."""
+    roots = [np.roots([1, -(1 + beta - lr * curvature), beta]) for curvature in curvatures]
+    return np.abs(roots).max()
+
 
 # %% tags=["judge"]
 # The judge of exercise 1
@@ -30,6 +45,8 @@ def tune(flattest, steepest):
 d2l.check(tune, judge_tuning)
 
 # %% [markdown] tags=["solution"]
+# Put $\theta_{t-1} = 1$, $\theta_t = r$ and $\theta_{t+1} = r^2$ to get the quadratic equation.
+#
 # A direction has the convergence factor $\sqrt\beta$ as long as $1 + \beta - \eta\lambda$ lies
 # between $-2\sqrt\beta$ and $2\sqrt\beta$. We want the smallest $\beta$ for which every curvature
 # fits into that range, so we put the flattest on one edge, and the steepest on the other:
@@ -53,7 +70,10 @@ def tune(flattest, steepest):
 
 d2l.check(tune, judge_tuning, strict=True)
 lr, beta = tune(*curvatures.tolist())
-factor = measured_factor(d2l.descend(heavy_ball, valley, start, [lr] * 150, beta=beta))
+path = d2l.descend(heavy_ball, valley, start, [lr] * 150, beta=beta)
+distances = np.linalg.norm(path[50:], axis=1)  # leave out the start
+slope, _ = np.polyfit(np.arange(len(distances)), np.log(distances), deg=1)
+factor = np.exp(slope)  # if each step multiplies by rho, the logarithm has a slope of log(rho)
 d2l.expect("the measured factor", factor, 2 / 3, atol=0.01)
 print(f"learning rate {lr:.3f}, momentum {beta:.3f}: a measured factor of {factor:.2f}")
 
@@ -305,23 +325,82 @@ d2l.Table(rows)
 # learning rate first changes, this is why.
 
 # %% [markdown]
-# **4. Three runs in trouble.** Name the cause and the cure of each.
+# **4. Diagnose a run.** Somebody's SGD run ends with a poor loss. The cause is one of four:
+# `"noise"`, `"curvature"`, a `"steep start"`, or a learning rate that is `"too high"` even near the
+# minimum. Return the cause.
 #
-# - Run A falls quickly, and then wobbles around one level. Doubling the batch lowers that level.
-# - Run B falls smoothly, and very slowly. Doubling the batch changes nothing, and doubling the
-#   learning rate makes it blow up.
-# - Run C blows up in its first ten steps. If you start it from the weights of a short, slow run,
-#   the same learning rate works well.
+# `rerun()` repeats their run, and returns its final excess loss, which is infinite if it blows up.
+# You can also change it: `rerun(lr_times=0.5)` halves the learning rate, `rerun(batch_times=4)`
+# takes four times the batch, and `rerun(warm_up=True)` adds a warm-up. Runs are costly, so you may
+# have only **two**. Before you write any code, predict what each change does in each of the four
+# cases.
+
+
+# %% tags=["judge"]
+# The judge of exercise 4
+def judge_diagnosis(answer, seed=None):
+    rng = np.random.default_rng(seed)
+    troubles = {  # the two curvatures, the noise, and the steepness of the outer walls
+        "noise": ([0.5, 1], 0.1, 0),
+        "curvature": ([0.002, 1], 0.0001, 0),
+        "steep start": ([0.5, 1], 0.0001, 1),
+        "too high": ([0.5, 5], 0.0001, 0),
+    }
+    for cause in rng.permutation(list(troubles) * 3):
+        runs, unit = [], 10 ** rng.uniform(-4, 4)  # each person's loss has its own scale
+
+        def rerun(lr_times=1, batch_times=1, warm_up=False, case=(troubles[cause], runs, unit)):
+            (curvatures, noise, walls), runs, unit = case
+            runs.append(1)
+            assert len(runs) <= 2, "it asks for more than two runs"
+            theta = np.full((500, 2), 2.0)
+            for step in range(1, 201):
+                grad = (curvatures + walls * (theta**2).sum(axis=1, keepdims=True)) * theta
+                grad += rng.normal(0, noise / batch_times**0.5, theta.shape)
+                theta -= 0.5 * lr_times * (min(1, step / 50) if warm_up else 1) * grad
+                if abs(theta).max() > 1e6:
+                    return np.inf
+            return unit * np.mean(theta**2 @ curvatures) / 2
+
+        got = answer(rerun)
+        assert got == cause, f"it says {got!r}, for a run whose trouble is {str(cause)!r}"
+
+
+# %% tags=["exercise"]
+def cause_of(rerun):
+    raise NotImplementedError
+
+
+d2l.check(cause_of, judge_diagnosis)
 
 # %% [markdown] tags=["solution"]
-# A has reached its noise floor, which is proportional to $\eta / b$. Decay the learning rate. More
-# momentum would raise the floor.
+# A run that blows up has a steep start if a warm-up saves it. Otherwise its learning rate must come
+# down. A lower learning rate would save both, so it cannot tell them apart.
 #
-# B is not held back by noise, since the batch size makes no difference. It is in a narrow valley,
-# and already at the limit that the steep directions set. Add momentum.
-#
-# C has a steep start. Add a warm-up, or clipping.
+# A run that only stalls is on its noise floor if four times the batch divides its loss by four. The
+# cure is a decay. If the batch changes nothing, the run is crawling along a flat direction, and the
+# cure is momentum.
 
+
+# %% tags=["solution", "nbval-check-output"]
+def cause_of(rerun):
+    loss = rerun()
+    if np.isinf(loss):
+        return "steep start" if np.isfinite(rerun(warm_up=True)) else "too high"
+    return "noise" if rerun(batch_times=4) < loss / 2 else "curvature"
+
+
+d2l.check(cause_of, judge_diagnosis, strict=True)
+
+# %% tags=["hidden"]
+judge_diagnosis(cause_of, seed=40_404)
+
+# %% tags=["mistakes"]
+MISTAKES = {
+    "tests a steep start with a lower learning rate": ("warm_up=True", "lr_times=0.1"),
+    "goes by the size of the loss": ("rerun(batch_times=4) < loss / 2", "loss < 0.002"),
+    "expects a warm-up to cure noise": ("batch_times=4", "warm_up=True"),
+}
 
 # %% [markdown]
 # **5. Lab: three finished models from one run.** Make section 7's diagram real. For each of the
@@ -334,8 +413,8 @@ d2l.Table(rows)
 # models must match the separate runs *exactly*. What does a run remember, besides its weights?
 
 # %% [markdown] tags=["pytorch"]
-# Look at `copy.deepcopy`, or at the `state_dict` of a model and of an optimizer. Take care that the
-# copied optimizer trains the *copied* weights.
+# A model and an optimizer each have a `state_dict`. Take care that the copied optimizer trains the
+# *copied* weights.
 
 # %% [markdown] tags=["mxnet"]
 # Look at a parameter's `set_data`, and at a trainer's `save_states` and `load_states`, which use a

@@ -17,9 +17,12 @@
 # batches keep the model jumping around the best parameters. The cure is a **schedule**, which
 # lowers the learning rate as training goes on.
 #
-# In this chapter you build both, predict what they will do, and check the predictions. Then you add
-# two safety devices, **warm-up** and **gradient clipping**, and find out what each of the four is
-# worth on a real network.
+# You build both, and add two safety devices, **warm-up** and **gradient clipping**. By the end, you
+# can:
+#
+# - tell whether a stalled run is held back by curvature or by noise, and choose the cure;
+# - predict the noise floor from the learning rate and the batch size;
+# - train a network with momentum, warm-up, decay and clipping, and say what each is for.
 #
 # **You need:** SGD and its limit on the learning rate from [chapter 03](03_minibatch_sgd.ipynb),
 # and gradient noise from [chapter 02](02_gradient_noise.ipynb).
@@ -51,10 +54,10 @@ import tensorflow as tf
 # %% tags=["setup"]
 # Sized for a two-core laptop. With more time, try the larger value beside each.
 RUNS = 64  # independent runs behind each noisy curve; larger: 2000
-STEPS = {16: 400, 500: 150}  # of section 7's runs, for each batch size
+STEPS = {16: 400, 128: 150, 500: 150}  # of section 7's runs, for each batch size
 SEED = 0
 if d2l.QUICK:  # only under `make test`, so you can ignore it
-    STEPS = {16: 20, 500: 20}
+    STEPS = {16: 20, 128: 20, 500: 20}
 
 d2l.set_style()
 
@@ -171,8 +174,8 @@ plt.show()
 # $\eta / (1 - \beta)$ is called the **effective learning rate**.
 #
 # A heavy ball tends to overshoot. **Nesterov momentum** lets it brake earlier. It updates the
-# velocity as before, and then counts the newest gradient once more. So the ball reacts sooner when
-# the slope turns:
+# velocity as before. Then it moves along $\beta v + g$, in place of $v$. That gives the newest
+# gradient more weight, so the ball reacts sooner when the slope turns:
 #
 # $$v \leftarrow \beta v + g, \qquad \theta \leftarrow \theta - \eta\,(\beta v + g) .$$
 
@@ -211,88 +214,36 @@ plt.show()
 #
 # ## 3. How much momentum?
 #
-# Too little momentum creeps, too much swings, and in between there is an amount that arrives
-# quickly and stays. A self-closing door has the same three behaviours, and engineers call the best
-# one **critical damping**. Let's find it, on a parabola of curvature $\lambda$.
-#
-# Write $\theta_t$ for the position after $t$ steps. Each move is $-\eta v$, and $v$ is $\beta$
-# times the previous velocity plus the gradient. So a move is $\beta$ times the previous move, plus
-# an ordinary gradient step:
-#
-# $$\theta_{t+1} - \theta_t = \beta\,(\theta_t - \theta_{t-1}) - \eta\lambda\,\theta_t .$$
-#
-# Without momentum, each step multiplied $\theta$ by a fixed factor. Suppose that it still does, and
-# call the factor $r$. If $\theta_{t-1} = 1$, then $\theta_t = r$ and $\theta_{t+1} = r^2$. Putting
-# those into the equation gives
-#
-# $$r^2 - (1 + \beta - \eta\lambda)\, r + \beta = 0 .$$
-#
-# This quadratic equation has two roots, $r_1$ and $r_2$, and a path is a sum of two parts:
-# $\theta_t = c_1 r_1^t + c_2 r_2^t$, where the start decides $c_1$ and $c_2$. Take our flat
-# direction, with $\eta\lambda = 0.02$ and $\beta = 0.5$. The roots are 0.96 and 0.52. After ten
-# steps, the first part has shrunk to 0.66 of its size, and the second to 0.001. So *in the long
-# run* only the larger root matters. Its size is the **convergence factor**, $\rho$ ("rho"), and
-# lower is faster. Watch the roots as the momentum grows:
-#
-# | $\beta$ | The two roots | $\rho$ | The path |
-# |:--|:--|:--|:--|
-# | 0 | 0.98 and 0 | 0.98 | creeps |
-# | 0.5 | 0.96 and 0.52 | 0.96 | creeps faster |
-# | 0.737 | 0.86 and 0.86 | 0.86 | is critically damped |
-# | 0.9 | complex numbers, both of size 0.95 | 0.95 | swings |
-#
-# The product of the two roots is always $\beta$, the equation's last term. So the larger root is
-# smallest when both are equal, to $\sqrt\beta$. With still more momentum they become complex
-# numbers, which means a swinging path. Their size stays at $\sqrt\beta$, so more momentum now only
-# slows things down.
-
-
-# %% tags=["setup", "folded"]
-# Define the predicted and the measured convergence factor
-def predicted_factor(lr, beta, curvatures):
-    """The heavy ball's convergence factor, which the slowest direction decides."""
-    roots = [np.roots([1, -(1 + beta - lr * curvature), beta]) for curvature in curvatures]
-    return np.abs(roots).max()
-
-
-def measured_factor(path):
-    """If each step multiplies the distance by rho, its logarithm has a slope of log(rho)."""
-    errors = np.linalg.norm(path[len(path) // 3 :], axis=1)  # leave out the start
-    slope, _ = np.polyfit(np.arange(len(errors)), np.log(errors), deg=1)
-    return np.exp(slope)
-
+# Think of a door that closes by itself. With too much friction it creeps shut, and with too little
+# it swings to and fro. In between is a setting that closes it quickly and leaves it closed, which
+# engineers call **critical damping**. A heavy ball has the same three behaviours. Here is its
+# position along the valley, with a learning rate of 0.02 and three amounts of momentum.
 
 # %% tags=["folded"]
-# Plot the measured and the predicted factors
-# alt: The convergence factor against the momentum. It falls from 0.98 to a sharp minimum of about
-# alt: 0.86 near a momentum of 0.74, and then rises towards 1. The measured dots lie on the line.
-betas, fine = [0, 0.2, 0.4, 0.6, 0.7, 0.75, 0.8, 0.9, 0.95], np.linspace(0, 0.97, 200)
-runs = [d2l.descend(heavy_ball, valley, start, [0.02] * 150, beta=beta) for beta in betas]
-measured = [measured_factor(path) for path in runs]
-predicted = [predicted_factor(0.02, beta, curvatures) for beta in betas]
-d2l.expect("the convergence factor", measured, predicted, atol=0.005)
-
-fig, ax = plt.subplots(figsize=(7.5, 2.8))
-ax.plot(fine, [predicted_factor(0.02, beta, curvatures) for beta in fine], label="predicted")
-ax.plot(betas, measured, "o", label="measured")
-ax.annotate("critical damping", (0.737, 0.859), (0.35, 0.875), arrowprops={"arrowstyle": "->"})
-ax.set(xlabel=r"momentum $\beta$, at $\eta = 0.02$", ylabel=r"convergence factor $\rho$")
+# Plot the position along the valley, for three amounts of momentum
+# alt: The position along the valley over 100 steps. With a momentum of 0.3 it creeps towards the
+# alt: minimum. With 0.74 it arrives in about 40 steps and stays. With 0.95 it swings past the
+# alt: minimum, again and again.
+fig, ax = plt.subplots(figsize=(8, 2.8))
+ax.axhline(0, color="0.5", linewidth=1)
+for beta, behaviour in {0.3: "creeps", 0.74: "critically damped", 0.95: "swings"}.items():
+    path = d2l.descend(heavy_ball, valley, start, [0.02] * 100, beta=beta)
+    ax.plot(path[:, 0], label=rf"$\beta = {beta}$: {behaviour}")
+ax.set(xlabel="step", ylabel=r"$\theta_1$ (the minimum is at 0)")
 d2l.legend_beside(ax)
 plt.show()
 
 # %% [markdown]
-# The sharp corner is critical damping. To its right, $\rho = \sqrt\beta$, and the curvature has
-# dropped out of the formula. **With enough momentum, the steep and the flat directions converge at
-# the same speed.** That is how it escapes the narrow valley.
-#
-# Exercise 1 finds the best $\eta$ and $\beta$ together. The result [1] is gradient descent's
-# formula, with $\sqrt\kappa$ in place of $\kappa$:
+# To put a number on the speed, we use the **convergence factor**, $\rho$ ("rho"): what each step
+# multiplies the distance by, in the long run. Lower is faster. Section 1 found the best factor for
+# gradient descent. In exercise 1 you derive the heavy ball's, with $\eta$ and $\beta$ both tuned.
+# It is the same formula, with $\sqrt\kappa$ in place of $\kappa$ [1]:
 #
 # $$\text{gradient descent: } \rho = \frac{\kappa - 1}{\kappa + 1}, \qquad \text{heavy ball: } \rho = \frac{\sqrt\kappa - 1}{\sqrt\kappa + 1}.$$
 #
-# So the *number* of steps should grow in proportion to $\kappa$ without momentum, and roughly to
-# $\sqrt\kappa$ with it. Let's count the steps that cut the distance a thousandfold, with each
-# method at its best.
+# For our valley, that is 0.92 against 0.67. The *number* of steps should grow in proportion to
+# $\kappa$ without momentum, and roughly to $\sqrt\kappa$ with it. Let's count the steps that cut
+# the distance a thousandfold, with each method at its best.
 
 # %% tags=["folded", "nbval-check-output"]
 # Count the steps, in three valleys
@@ -312,16 +263,15 @@ d2l.Table(rows)
 
 # %% [markdown]
 # Ten times the condition number costs gradient descent ten times the steps, and the heavy ball only
-# about three and a half times. (That is a little over $\sqrt{10}$. The factor $\rho$ describes the
-# long run, and the ball first overshoots across the valley.) But that is for a perfect bowl, *with
-# exact gradients*.
+# about three and a half times. That is close to the $\sqrt{10} = 3.2$ that we predicted. **On a
+# bowl, with exact gradients, momentum turns $\kappa$ into $\sqrt\kappa$.** But our gradients are
+# not exact.
 #
 # ## 4. The noise floor
 #
-# A batch's gradient is not exact. Even at the optimum, each batch gives the parameters a small
-# random kick. The slope of the bowl pulls them back, and the next batch kicks them again. The gap
-# between the loss and its minimum is the **excess loss**, and the level at which it settles is the
-# **noise floor**.
+# Even at the optimum, each batch gives the parameters a small random kick. The slope of the bowl
+# pulls them back, and the next batch kicks them again. The gap between the loss and its minimum is
+# the **excess loss**, and the level at which it settles is the **noise floor**.
 
 # %% [markdown]
 # ![Two bowls. With a large learning rate, the parameters are scattered far up the sides, and the
@@ -448,13 +398,16 @@ floors
 
 # %% [markdown]
 # The formula holds, to within about a tenth. Four times the learning rate gives four times the
-# floor, and four times the batch takes it back again.
+# floor, and four times the batch divides it by four.
 #
 # Now compare the last two rows. Momentum *raises* the floor tenfold! To see why, follow one batch's
 # gradient. It stays in the velocity, and moves the parameters by $\eta$, then by $0.9\,\eta$, then
 # by $0.81\,\eta$, and so on. In all, that is $10\,\eta$. So the kicks and the pull are both ten
 # times as strong, just as if we had used the effective learning rate, $\eta / (1 - \beta)$, with no
 # momentum. **Momentum cures curvature, and not noise.**
+#
+# That gives you a test for a run that has stalled. Try it with four times the batch. If the loss
+# falls to a lower level, noise was holding it up. If nothing changes, suspect curvature.
 #
 # ## 5. Schedules
 #
@@ -586,17 +539,17 @@ for name, (gradient, rates) in attempts.items():
 pixels = ((images - images.mean(axis=0)) / images.std()).reshape(-1, 784)
 
 
-def first_matrices(seed):
-    rng = np.random.default_rng(seed)
-    return [
-        rng.normal(0, (2 / m) ** 0.5, (n, m)) for m, n in [(784, 64), *[(64, 64)] * 2, (64, 10)]
-    ]
+def first_matrices(seed, steep):
+    """A network with a `steep` start has twice the layers, and weights 1.4 times as large."""
+    rng, (middle, gain) = np.random.default_rng(seed), (6, 1.4) if steep else (2, 1)
+    shapes = [(64, 784), *[(64, 64)] * middle, (10, 64)]
+    return [rng.normal(0, gain * (2 / shape[1]) ** 0.5, shape) for shape in shapes]
 
 
 # %% tags=["pytorch", "setup"]
-def new_network(seed, beta=0.9, nesterov=False):
+def new_network(seed, beta=0.9, nesterov=False, steep=False):
     model = nn.Sequential()
-    for matrix in first_matrices(seed):
+    for matrix in first_matrices(seed, steep):
         model.extend([nn.Linear(matrix.shape[1], len(matrix), bias=False), nn.ReLU()])
         model[-2].weight = nn.Parameter(d2l.to_tensor(matrix))
     return model[:-1], torch.optim.SGD(model.parameters(), momentum=beta, nesterov=nesterov)
@@ -615,9 +568,10 @@ def train_step(model, optimizer, X, y, lr, limit=1.0):
 
 
 # %% tags=["mxnet", "setup"]
-def new_network(seed, beta=0.9, nesterov=False):
+def new_network(seed, beta=0.9, nesterov=False, steep=False):
     model = nn.Sequential()
-    for matrix, activation in zip(first_matrices(seed), ["relu"] * 3 + [None], strict=True):
+    for matrix in first_matrices(seed, steep):
+        activation = "relu" if len(matrix) == 64 else None  # the last layer has none
         model.add(nn.Dense(len(matrix), activation, use_bias=False, in_units=matrix.shape[1]))
         model[-1].initialize(mx.init.Constant(d2l.to_tensor(matrix)))
     kind = "nag" if nesterov else "sgd"
@@ -639,10 +593,11 @@ def train_step(model, optimizer, X, y, lr, limit=1.0):
 
 
 # %% tags=["tensorflow", "setup"]
-def new_network(seed, beta=0.9, nesterov=False):
-    hidden = [keras.layers.Dense(64, "relu", use_bias=False) for _ in range(3)]
+def new_network(seed, beta=0.9, nesterov=False, steep=False):
+    matrices = first_matrices(seed, steep)
+    hidden = [keras.layers.Dense(64, "relu", use_bias=False) for _ in matrices[:-1]]
     model = keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(10, use_bias=False)])
-    model.set_weights([matrix.T for matrix in first_matrices(seed)])
+    model.set_weights([matrix.T for matrix in matrices])
     optimizer = keras.optimizers.SGD(momentum=beta, nesterov=nesterov)
     optimizer.build(model.trainable_variables)
     return model, optimizer
@@ -680,9 +635,9 @@ def wsd(peak, total, climb=15, decays=True):
     return peak * rising * falling
 
 
-def final_loss(batch_size, rates, seed, limit=1.0, **momentum):
+def final_loss(batch_size, rates, seed, limit=1.0, **options):
     """The loss on all the training images, after one step at each learning rate."""
-    model, optimizer = new_network(seed, **momentum)
+    model, optimizer = new_network(seed, **options)
     picks = np.random.default_rng(seed).integers(len(labels), size=(len(rates), batch_size))
     for rows, lr in zip(picks, rates.tolist(), strict=True):
         X, y = d2l.to_tensor(pixels[rows]), d2l.to_tensor(labels[rows])
@@ -691,10 +646,11 @@ def final_loss(batch_size, rates, seed, limit=1.0, **momentum):
 
 
 # %% [markdown]
-# To find what each ingredient is worth, we start from a run with **everything**, and leave out one
-# at a time. That is called an **ablation**. Warm-up and clipping could stand in for each other, as
-# in section 6, so we also leave out both. A last version changes to Nesterov momentum and cosine
-# decay.
+# ### Momentum and decay
+#
+# To find what an ingredient is worth, we start from a run with **everything**: momentum, warm-up,
+# decay and clipping. Then we leave out one ingredient at a time. This is called an **ablation**. We
+# also try a version with Nesterov momentum and cosine decay.
 #
 # We run 400 steps with a small, noisy batch, and 150 with a large, accurate one. Each version gets
 # its own best peak learning rate, out of seven. That takes minutes, so it is a **recorded run**,
@@ -706,19 +662,24 @@ def final_loss(batch_size, rates, seed, limit=1.0, **momentum):
 # %% tags=["setup", "folded"]
 # Define attempt(version, batch_size, peak, seed), which trains one version
 def attempt(version, batch_size, peak, seed):
-    total, climb = STEPS[batch_size], 1 if "no warm-up" in version else 15
-    rates = wsd(peak, total, climb, decays=version != "no decay")
+    total = STEPS[batch_size]
+    rates = wsd(peak, total, decays=version != "no decay")
     if version == "Nesterov, cosine":
-        rates = np.append(rates[:climb], cosine_schedule(peak, total - climb))
-    momentum = {"beta": 0.0 if version == "no momentum" else 0.9, "nesterov": "Nesterov" in version}
-    return final_loss(batch_size, rates, seed, 1e9 if "no clipping" in version else 1.0, **momentum)
+        rates = np.append(rates[:15], cosine_schedule(peak, total - 15))
+    beta = 0.0 if version == "no momentum" else 0.9
+    return final_loss(batch_size, rates, seed, beta=beta, nesterov="Nesterov" in version)
+
+
+def guarded(guards, peak, seed, steep):
+    rates = wsd(peak, STEPS[128], climb=40 if guards in ("warm-up", "both") else 1)
+    limit = 1.0 if guards in ("clipping", "both") else 1e9
+    return np.nan_to_num(final_loss(128, rates, seed, limit, steep=steep), nan=np.inf)
 
 
 # %% tags=["pytorch", "record"]
 import itertools
 
-versions = ["everything", "no momentum", "no decay", "no warm-up", "no clipping"]
-versions += ["no warm-up, no clipping", "Nesterov, cosine"]
+versions = ["everything", "no momentum", "no decay", "Nesterov, cosine"]
 rows = []
 for version, (b, lowest) in itertools.product(versions, [(16, 0.0015625), (500, 0.0125)]):
     for doublings, seed in itertools.product(range(7), range(11, 16)):
@@ -727,14 +688,20 @@ for version, (b, lowest) in itertools.product(versions, [(16, 0.0015625), (500, 
         rows.append(row | {"loss": np.nan_to_num(attempt(version, b, peak, seed), nan=np.inf)})
 record("04_ablation", rows)
 
+rows = []
+for steep, guards in itertools.product((False, True), ("neither", "warm-up", "clipping", "both")):
+    for peak, seed in itertools.product(0.005 * 2.0 ** np.arange(7), range(11, 16)):
+        row = {"steep": int(steep), "guards": guards, "peak": peak, "seed": seed}
+        rows.append(row | {"loss": guarded(guards, peak, seed, steep)})
+record("04_steep_start", rows)
+
 # %% tags=["folded"]
 # Plot each version's final loss, at its best peak learning rate
-# alt: Five dots for each of seven versions, at two batch sizes. At batch 16, only the version
-# alt: without decay is clearly worse. At batch 500, the one without momentum is worst, and the
-# alt: one without clipping is next.
+# alt: Five dots for each of four versions, at two batch sizes. At batch 16, only the version
+# alt: without decay is clearly worse. At batch 500, the one without momentum is worst.
 recorded = d2l.load_recorded("04_ablation", framework="pytorch")
-fig, axes = plt.subplots(1, 2, figsize=(9.5, 3.6), sharey=True)
-best_peak, blows_up = {}, {}
+fig, axes = plt.subplots(1, 2, figsize=(9.5, 2.6), sharey=True)
+best_peak = {}
 for (b, version), runs in recorded.groupby(["batch size", "version"], sort=False):
     ax, medians = axes[int(b == 500)], runs.groupby("peak")["loss"].median()
     assert 0 < medians.argmin() < len(medians) - 1, "the best peak should be inside the range"
@@ -742,47 +709,27 @@ for (b, version), runs in recorded.groupby(["batch size", "version"], sort=False
     losses = runs[runs["peak"] == peak]["loss"]
     ax.plot(losses, [version] * len(losses), "oC0", ms=5, alpha=0.6)
     ax.plot(medians.min(), version, "|k", ms=16, mew=2)
-    worst = runs.groupby("peak")["loss"].max()
-    blows_up[version, b] = worst[(worst > 2) & (worst.index > peak)].index.min()
     if version == "everything":
         ax.axvspan(losses.min(), losses.max(), color="0.5", alpha=0.15)
+        ax.set_xlim(medians.min() - 0.03, medians.min() + 0.1)  # the same scale in both
     ax.set(title=f"batch of {b}", xlabel="final training loss (lower is better)")
-axes[0].invert_yaxis()
+axes[0].set_ylim(3.5, -0.5)
 plt.show()
 
 # %% [markdown]
 # Each dot is a seed, and the black mark is their median. The grey band is the range of
-# "everything". We count a gap of 0.02 between medians as real.
+# "everything". Trust a difference only where the dots of two rows hardly overlap.
 #
 # - With a **batch of 16**, noise is the obstacle. Only one version is clearly worse: the one
-#   without decay. Momentum is no help, just as section 4 predicted.
+#   without decay. Momentum is no help, as section 4 led us to expect, and may even cost a little.
 # - With a **batch of 500**, there is less noise. Decay still helps, but momentum helps more.
-# - The **safety devices** make no real difference at batch 16. At batch 500, clipping lowers the
-#   loss, with or without a warm-up. But warm-up *raises* it, with or without clipping. This shallow
-#   network does not need one, and a slow start only costs it progress. (An exercise of [chapter
-#   07](07_critical_batch_size.ipynb) has a language model that diverges without it.)
 #
-# A safety device also has another job. Here is the lowest peak at which any seed **blows up**,
-# which means that it ends no better than guessing.
+# Let's check that live, on a new seed.
 
 # %% tags=["folded"]
-# Show the best peak, and the lowest peak that blew up, for the large batch
+# Train three of the versions, at both batch sizes
 rows = []
-for version in ("everything", "no warm-up", "no clipping", "no warm-up, no clipping"):
-    row = {"batch of 500": version, "best peak": best_peak[version, 500]}
-    rows.append(row | {"blows up at": blows_up[version, 500]})
-d2l.Table(rows)
-
-# %% [markdown]
-# Without clipping, the best peak is only a factor of two from disaster. With it, the first failure
-# comes at four times the learning rate. That matters when you can afford only one run, and have to
-# guess.
-#
-# Last, we check the recorded result live, on a new seed.
-
-# %%
-rows = []
-for b in d2l.progress(STEPS, "training"):
+for b in d2l.progress((16, 500), "training"):
     versions = ("everything", "no momentum", "no decay")
     rows.append({"batch size": b} | {v: attempt(v, b, best_peak[v, b], SEED) for v in versions})
 small, large = rows
@@ -792,8 +739,43 @@ d2l.claim(large["no momentum"] > large["everything"] + 0.03, "the large one shou
 d2l.Table(rows, dict.fromkeys(versions, ".2f"))
 
 # %% [markdown]
-# One seed is noisier than five, but it agrees: the small batch needs the decay, and the large batch
-# also needs momentum.
+# ### Warm-up and clipping
+#
+# A safety device is for the day when you have guessed wrong. So here we look at *every* peak
+# learning rate, and not only the best. We also add a network with a **steep start**: it has eight
+# layers, and its starting weights are 1.4 times the usual size. The batch size is 128, and the
+# warm-up lasts 40 of the 150 steps.
+
+# %% tags=["folded"]
+# Show the recorded final loss at each peak, with and without each safety device
+# alt: Two grids of final losses, with a row for each safety device and a column for each peak. In
+# alt: both, the row for neither device goes wrong first, and warm-up gives a good loss one column
+# alt: further. The rows with clipping never fail. With a steep start, trouble begins much sooner.
+recorded = d2l.load_recorded("04_steep_start", framework="pytorch")
+fig, axes = plt.subplots(1, 2, figsize=(9.8, 2.4), sharey=True)
+for steep, (ax, title) in enumerate(zip(axes, ["four layers", "a steep start"], strict=True)):
+    grid = recorded[recorded["steep"] == steep].pivot_table("loss", "guards", "peak", "median")
+    grid = grid.reindex(["neither", "warm-up", "clipping", "both"])
+    ax.imshow(grid.where(grid < 2, 2), cmap="Oranges", norm="log", vmin=0.3, vmax=8, aspect="auto")
+    for place, loss in np.ndenumerate(grid.to_numpy()):
+        ax.text(*place[::-1], f"{loss:.2f}" if loss < 2 else "fails", ha="center", va="center")
+    ax.set_xticks(range(len(grid.columns)), [f"{peak:g}" for peak in grid.columns])
+    ax.set_yticks(range(len(grid)), grid.index)
+    ax.set(title=f"{title}: the final loss", xlabel="peak learning rate")
+    ax.grid(False)
+plt.show()
+
+# %% [markdown]
+# Each number is the median of five seeds. A run **fails** if it ends above 2, since guessing scores
+# 2.3. With a steep start and neither device, training is ruined at a peak of 0.02, which suits the
+# four-layer network well. Warm-up lets it take that peak. With clipping, it survives every peak
+# that we tried.
+#
+# Neither device improves the four-layer network's best loss. **They are insurance against a
+# learning rate that is too high**, which matters most when you can afford only one run. Insurance
+# has a price: clipping shortens the steps, so the lowest peaks learn more slowly with it. And here,
+# once we clip, warm-up adds nothing. People keep it because it costs little, and some models fail
+# without it, as an exercise of [chapter 07](07_critical_batch_size.ipynb) shows.
 #
 # ## Summary
 #
@@ -805,8 +787,7 @@ d2l.Table(rows, dict.fromkeys(versions, ".2f"))
 # - Our run with small, noisy batches needed the decay. The one with large batches gained from
 #   momentum too.
 # - Warm-up guards against a steep start, and clipping against a long gradient at any step. They are
-#   insurance: clipping let our network survive a higher learning rate. It did not need a warm-up,
-#   though many deeper ones do.
+#   insurance against a learning rate that is too high.
 #
 # **Recipe: momentum, warm-up, decay and clipping.** Copy the whole of the next cell into your
 # project. Its [`loss_fn`](../../docs/recipes.md#your-loss) and `training_mode` are those of chapter

@@ -150,11 +150,32 @@ for rule in (sgd, adam, adam_l2, adam_w):
 d2l.Table(rows, dict.fromkeys(scales, ".3f"))
 
 # %% [markdown]
-# **4. Lab: Adafactor.** Adam keeps two numbers for every weight. But a weight joins one input to
-# one output, and each example's gradient for it is that input times that output's gradient. So the
-# size of a weight's gradient is roughly a number for its row times a number for its column.
-# **Adafactor** (Shazeer and Stern, 2018) keeps only those. Write its core as an optimizer of your
-# framework:
+# **4. A rival explanation.** Our GPT's embedding starts with weights of about 1, and its output
+# layer with weights of about 0.016. A friend says: "That is the only reason why the embedding needs
+# long steps. Start it smaller, and Adam's lead will vanish." Design a fair test of that claim. What
+# must you repeat for *both* optimizers?
+
+# %% [markdown] tags=["solution"]
+# Shrink the starting weights, and then tune both learning rates again, since the old ones may no
+# longer be the best. Here is a recorded run of that, with an embedding eight times smaller.
+
+# %% tags=["nbval-check-output", "solution"]
+# Show each optimizer's best loss, for both starts
+rows = []
+for start, name in {"as before": "05_text", "8 times smaller": "05_small_embeddings"}.items():
+    best = d2l.load_recorded(name, framework="pytorch").groupby("optimizer")["loss"].min()
+    rows.append({"embedding at the start": start, **best, "gap": best["momentum"] - best["Adam"]})
+d2l.Table(rows, dict.fromkeys(["Adam", "momentum", "gap"], ".2f"))
+
+# %% [markdown] tags=["solution"]
+# That closes about a third of the gap. So the starting weights matter, but most of Adam's lead
+# remains.
+
+# %% [markdown]
+# **5. Lab: Adafactor.** Adam keeps two numbers for every weight. But think of a layer $y = Wx$. The
+# gradient of $W_{ij}$ is the gradient of $y_i$, times $x_j$. So its size is roughly a number for
+# its row, times a number for its column. **Adafactor** (Shazeer and Stern, 2018) keeps only those.
+# Write its core as an optimizer of your framework:
 #
 # - For a matrix, keep a moving average $r$ of each row's mean of $g^2$, and another, $c$, of each
 #   column's. Rebuild $s$ when you need it, as $s_{ij} = r_i c_j / \text{mean}(r)$. If $g^2$ has the
@@ -171,7 +192,7 @@ d2l.Table(rows, dict.fromkeys(scales, ".3f"))
 
 
 # %% tags=["judge"]
-# The judge of exercise 4
+# The judge of exercise 5
 def judge_adafactor(answer, seed=None):
     rng = np.random.default_rng(seed)
 

@@ -12,9 +12,12 @@
 # parameters almost standing still.
 #
 # An **adaptive optimizer** remembers how large each parameter's gradient usually is, and divides by
-# that. In this chapter you build the best known, **Adam**, one idea at a time. Then you race it
-# against SGD with momentum. On a small image classifier, they almost tie. On a language model Adam
-# wins, and you will track down the reason.
+# that. You will build the best known, **Adam**, one idea at a time, and race it against SGD with
+# momentum. By the end, you can:
+#
+# - write Adam and AdamW, and say what each of their lines is for;
+# - run a fair race between optimizers;
+# - explain why Adam only ties on a small image classifier, and wins on a language model.
 #
 # **You need:** update rules, momentum and schedules from [chapter
 # 04](04_momentum_and_schedules.ipynb).
@@ -174,8 +177,8 @@ plt.show()
 # $$s \leftarrow \gamma s + (1 - \gamma)\, g^2 .$$
 #
 # Its memory is about $1/(1 - \gamma)$ steps long, which is ten for $\gamma = 0.9$. So $\sqrt s$ is
-# the root mean square (RMS) of the recent gradients, and once that memory has filled, each step is
-# about $\eta$ long.
+# the root mean square (RMS) of the recent gradients, and once that memory has filled, a steady
+# gradient gives steps about $\eta$ long.
 
 
 # %% tags=["setup"]
@@ -684,7 +687,11 @@ plt.show()
 
 # %% [markdown]
 # Adam at *any* of these learning rates beats momentum at its best. (At the highest, momentum blows
-# up.) Why? We will test our suspicion, the word tables, in three steps.
+# up.)
+#
+# ## 8. Why Adam wins
+#
+# We suspect the word tables. Let's test that as a detective would, in three steps.
 #
 # **First, where is Adam needed?** We give it some parts of the model, and momentum the others.
 # These runs are live, on a new seed, with each optimizer's best learning rate. The table also has
@@ -716,8 +723,8 @@ spread = {name: f"{runs.min():.2f} to {runs.max():.2f}" for name, runs in seeds}
 d2l.Table({"run": n, "loss": f"{x:.2f}", "other seeds": spread[n]} for n, x in losses.items())
 
 # %% [markdown]
-# Adam on the two tables gives the whole gain. Adam on everything else gives none, and on most seeds
-# it does harm.
+# Adam on the two tables gives the whole gain. With these learning rates, Adam on everything else
+# gives no gain at all.
 
 # %% [markdown] tags=["mxnet", "tensorflow"]
 # Here it is even much worse, since momentum's best learning rate is close to one that blows up.
@@ -751,24 +758,10 @@ d2l.plain_ticks(axes[0].yaxis, axes[0].xaxis, axes[1].xaxis)
 d2l.legend_beside(axes[1])
 plt.show()
 
-plain = OPTIMIZERS["SGD"], 1.0  # one step of this moves each weight in proportion to its gradient
-before, after = (word_rows(trained_gpt(plain, plain, plain, steps)) for steps in (0, 1))
-first_step = {table: np.linalg.norm(after[table] - before[table]) for table in before}
-for table, weights in before.items():
-    print(f"The {table} starts with weights of about {weights.std():.2g}.")
-ratio = first_step["output layer"] / first_step["embedding"]
-print(f"The embedding's first gradient is {ratio:.0f} times smaller than the output layer's.")
-
 # %% [markdown]
-# Each dot is a word. Momentum has two separate troubles here.
-#
-# - **Within a table**, the rare words' rows hardly move, since few tokens contribute to their
-#   gradients.
-# - **Between the tables**, the embedding moves less, although its weights are far larger, and so
-#   have further to go. Its gradient is small because it comes back through the output layer's small
-#   weights.
-#
-# Adam divides each weight's gradient by its typical size, which removes both differences at once.
+# Each dot is a word. With momentum, a rare word's row hardly moves, since few tokens contribute to
+# its gradient. Even a common word's row moves less in the embedding than in the output layer. Adam
+# divides each weight's gradient by its typical size, so it moves them all about equally.
 #
 # **Third, is that the cause?** If so, momentum should catch up once we set the learning rates by
 # hand. First we give each *table* a learning rate of its own. Then we also give each *row* one. How
@@ -811,8 +804,8 @@ class ByRow(keras.optimizers.SGD):
 
 # %% [markdown]
 # In a recorded run, each version tried 20 pairs of learning rates for the two tables. Here the
-# winners run live, on the same new seed as the runs above. The table gives the two learning rates,
-# and the loss.
+# winners run live, on the same new seed as the runs above. The results give the two learning rates,
+# before any stretch, and the loss.
 
 # %% tags=["pytorch", "record"]
 import itertools
@@ -875,27 +868,13 @@ d2l.Table([row | {"other seeds": spread[row["run"]]} for row in rows], {"loss": 
 
 # %% [markdown]
 # A rate for each table closes most of the gap: the embedding wants 256 times the rate of the other
-# layers! A rate for each row closes the rest. So **Adam wins because different weights need very
-# different learning rates**. We found them with a table of word counts and 20 extra runs. With
-# Adam, you tune just one. Kunstner and others [7] traced Adam's lead on much larger language models
-# to the rare words.
+# layers! (Its starting weights are far larger than theirs, which is part of the reason, as exercise
+# 4 shows.) The rare words explain the remaining quarter of the gap, which a rate for each row
+# closes. So **Adam wins because different weights need very different learning rates**. We found
+# them with a table of word counts and 20 extra runs. With Adam, you tune just one. Kunstner and
+# others [7] traced Adam's lead on much larger language models to the rare words.
 #
-# Could the embedding's large starting weights be the whole story? We shrank them eightfold, and
-# tuned both optimizers again, in one more recorded run.
-
-# %% tags=["folded", "nbval-check-output"]
-# Show each optimizer's best loss, for both starts
-rows = []
-for start, name in {"as before": "05_text", "8 times smaller": "05_small_embeddings"}.items():
-    best = d2l.load_recorded(name, framework="pytorch").groupby("optimizer")["loss"].min()
-    rows.append({"embedding at the start": start, **best, "gap": best["momentum"] - best["Adam"]})
-d2l.Table(rows, dict.fromkeys(["Adam", "momentum", "gap"], ".2f"))
-
-# %% [markdown]
-# That closes about a third of the gap. So the starting weights matter, but most of Adam's lead
-# remains.
-#
-# ## 8. What the state costs
+# ## 9. What the state costs
 #
 # All that an optimizer keeps between steps is its **optimizer state**. Each moving average is as
 # large as the model itself. Let's count what the built-in optimizers really keep.
@@ -950,9 +929,9 @@ for name, kind in OPTIMIZERS.items():
 #
 # **Recipe: AdamW, with every setting given.** Copy the whole of the next cell into your project. By
 # custom, only matrices decay, and vectors such as biases don't. Tune the learning rate by factors
-# of three. Our tiny models and short runs liked 0.01 or more. For a larger one, start from 0.001.
-# The recipe's $\beta_2$ and decay are common choices for long runs. (Our short races used $\beta_2
-# = 0.99$, and no decay.) Add chapter 04's clipping and schedule, as the races did.
+# of two or three. Our tiny models and short runs liked 0.01 or more. For a larger one, start from
+# 0.001. The recipe's $\beta_2$ and decay are common choices for long runs. (Our short races used
+# $\beta_2 = 0.99$, and no decay.) Add chapter 04's clipping and schedule, as the races did.
 
 # %% tags=["pytorch", "recipe"]
 import torch

@@ -201,8 +201,9 @@ def measured_noise_scale(params, batch):
 # %% tags=["judge"]
 # The judge of exercise 5
 def judge_growth(answer, seed=None):
-    rng, sizes = np.random.default_rng(seed), []
-    for burst, case in ((1, "without bursts"), (32, "with bursts")):
+    rng, sizes = np.random.default_rng(seed), {}
+    for burst in rng.permutation([1, 32]).tolist():
+        case = "with bursts" if burst > 1 else "without bursts"
         drawn, losses, ratios = defaultdict(int), [], []
 
         def batch(b, burst=burst, losses=losses):
@@ -227,8 +228,8 @@ def judge_growth(answer, seed=None):
         assert min(losses) <= 0.65, f"{case}, its lowest loss is {min(losses):.2f}"
         estimate = np.median(ratios)
         assert 1 / 5 < estimate < 5, f"{case}, its estimate is {estimate:.2g} times the noise scale"
-        sizes.append(np.median([drawn[step] for step in range(18, 28)]))
-    assert sizes[1] >= 2 * sizes[0], "bursts take its batch from {:.0f} to {:.0f}".format(*sizes)
+        sizes[burst] = np.median([drawn[step] for step in range(18, 28)])
+    assert sizes[32] >= 2 * sizes[1], f"bursts take its batch from {sizes[1]:g} to {sizes[32]:g}"
 
 
 # %% tags=["exercise", "lab"]

@@ -14,9 +14,12 @@
 # Once it is large, doubling it changes nothing but the cost. The turn comes at the **critical batch
 # size**.
 #
-# In this chapter you derive the law behind that, and test it on an image classifier and on a
-# language model. You learn how the learning rate must change with the batch size. At the end, you
-# combine the law with a timing to find the fastest batch size for your own machine.
+# You will derive the law behind that, and test it on an image classifier and on a language model.
+# By the end, you can:
+#
+# - estimate the critical batch size from a single run;
+# - change the learning rate correctly when you change the batch size;
+# - find the batch size that finishes first on your own machine.
 #
 # **You need:** gradient noise from [chapter 02](02_gradient_noise.ipynb), curvature from [chapter
 # 03](03_minibatch_sgd.ipynb), and momentum and
@@ -190,34 +193,29 @@ def gradients(params, X, y, loss=cross_entropy):
 
 
 # %% [markdown]
-# `fit` takes one step for each learning rate in a list, with an update rule of the kind that
-# chapter 04 used. It draws its batches with replacement, so that the variance of their gradients is
-# exactly $\sigma^2 / b$.
+# `fit` takes one SGD step for each learning rate in a list. It draws its batches with replacement,
+# so that the variance of their gradients is exactly $\sigma^2 / b$.
 
 
 # %% tags=["setup"]
-def sgd(theta, grad, state, lr):
-    return theta - lr * grad
-
-
-def new_network(rates, seed, rule=sgd):
+def new_network(rates, seed):
     """A list of weights, and a step that keeps that list up to date."""
     rng = np.random.default_rng(seed)
     params = [
         d2l.to_tensor(rng.normal(0, (2 / m) ** 0.5, (m, n))) for m, n in ((196, 32), (32, 10))
     ]
-    states, upcoming = [defaultdict(float) for _ in params], iter(rates)
+    upcoming = iter(rates)
 
     def step(X, y):
         lr = float(next(upcoming))
         for i, grad in enumerate(gradients(params, X, y)):
-            params[i] = rule(params[i], grad, states[i], lr)
+            params[i] = params[i] - lr * grad
 
     return params, step
 
 
-def fit(b, rates, seed, rule=sgd, **options):
-    params, step = new_network(rates, seed, rule)
+def fit(b, rates, seed, **options):
+    params, step = new_network(rates, seed)
     history = d2l.train(
         step,
         d2l.Batches(*training, batch_size=b, order="replacement", seed=seed),
@@ -425,9 +423,9 @@ d2l.legend_beside(ax)
 plt.show()
 
 # %% [markdown]
-# The formula has the right shape, and is always within a factor of two. **The linear rule works for
-# batches well below the critical size, and fails above it.** At a batch of 1,000 it asks for a
-# learning rate of about 7, and even 1 fails.
+# The formula has the right shape, and is always within a factor of two, though it is a little
+# cautious for small batches. **The linear rule works for batches well below the critical size, and
+# fails above it.** At a batch of 1,000 it asks for a learning rate of about 7, and even 1 fails.
 #
 # The crosses stop rising at a **ceiling**. A batch of 4,000 has far less noise than one of 125, and
 # yet it fails at the same learning rate. This is chapter 03's limit, which the steepest curvature
@@ -437,68 +435,6 @@ plt.show()
 # The ceiling is often lowest at the start of training, so a **warm-up** can raise it. In exercise
 # 4, a GPT that diverges at a learning rate of 0.5 trains well at 1.4 after a warm-up. That is how
 # Goyal and others [4] took the linear rule up to a batch of 8,192.
-#
-# ### The rule for Adam
-#
-# Below the critical size, a batch $k$ times as large should need $k$ times fewer steps. So each
-# step must move $k$ times as far. Adam divides each gradient by its typical size, and in a small
-# batch that size is mostly noise, $\sigma / \sqrt b$. So its average step is about
-#
-# $$\eta\, \frac{g}{\sigma / \sqrt b} = \eta \sqrt b\; \frac{g}{\sigma} .$$
-#
-# The larger batch supplies a factor of $\sqrt k$ by itself, and the learning rate needs only the
-# other $\sqrt k$. This is the **square-root scaling rule** [3].
-#
-# Let's test both rules on small batches. We take a run with batches of 4, at a cautious learning
-# rate, and try to reproduce it with batches of 40.
-
-
-# %% tags=["folded"]
-# Run each rule, with SGD and with chapter 05's Adam
-def adam(theta, grad, state, lr):
-    state["t"] += 1
-    state["m"] = 0.9 * state["m"] + 0.1 * grad
-    state["s"] = 0.999 * state["s"] + 0.001 * grad * grad
-    m_hat = state["m"] / (1 - 0.9 ** state["t"])
-    s_hat = state["s"] / (1 - 0.999 ** state["t"])
-    return theta - lr * m_hat / (s_hat**0.5 + 1e-8)
-
-
-def curve(rule, b, lr):
-    """The loss after every 200 examples, up to 2,000."""
-    _, history = fit(b, [lr] * (2000 // b), SEED, rule, record_every=200)
-    return np.array(history.loss[1:])
-
-
-factors = {"same learning rate": 1, "square root": 10**0.5, "linear": 10}
-originals, copies = {}, {}
-for rule, lr, expected in d2l.progress(
-    [(sgd, 0.004, "linear"), (adam, 0.0004, "square root")], "rules"
-):
-    originals[rule] = curve(rule, 4, lr)
-    copies[rule] = {name: curve(rule, 40, lr * factor) for name, factor in factors.items()}
-    gaps = {name: np.abs(copy - originals[rule]).mean() for name, copy in copies[rule].items()}
-    assert min(gaps, key=gaps.get) == expected, f"for {rule.__name__}, {expected} should be closest"
-
-# %% tags=["folded"]
-# Plot the original runs, and the attempts to retrace them
-# alt: The validation loss against the examples. For SGD, the run with linear scaling lies on top of
-# alt: the original. For Adam, the run with square-root scaling is the closest.
-fig, axes = plt.subplots(1, 2, figsize=(10, 3.3), sharey=True)
-examples = np.arange(200, 2001, 200)
-for ax, rule in zip(axes, originals, strict=True):
-    ax.plot(examples, originals[rule], color="0.8", linewidth=6, label="batch 4")
-    for (name, copy), style in zip(copies[rule].items(), (":", "--", "-"), strict=True):
-        ax.plot(examples, copy, style, label=f"batch 40, {name}")
-    ax.set(title=rule.__name__, xlabel="examples")
-axes[0].set_ylabel("validation loss")
-d2l.legend_beside(axes[1])
-plt.show()
-
-# %% [markdown]
-# For SGD, the linear rule is almost exact. For Adam, the square root comes closest. (The linear
-# rule ends lower here, because our first learning rate was too cautious. Section 5 tries it from a
-# tuned one.)
 #
 # ## 4. The noise scale, from two batch sizes
 #
@@ -781,24 +717,49 @@ plt.show()
 # larger tasks. Early in training, almost any batch shows the way. Later, the remaining gains are
 # subtle, and it takes more examples to see them through the noise.
 #
-# The same runs test the two scaling rules. Suppose that you had tuned Adam at 32 tokens, and then
-# moved to 512, which is 16 times as many.
+# ### Adam's learning rate
+#
+# Section 3's rule was for SGD. Adam divides each gradient by its typical size, and in a small batch
+# that size is mostly noise, $\sigma / \sqrt b$. So its average step is about
+#
+# $$\eta\, \frac{g}{\sigma / \sqrt b} = \eta \sqrt b\; \frac{g}{\sigma} .$$
+#
+# With four times the batch, each step should move four times as far. The formula's $\sqrt b$
+# already doubles the distance, so we need only double the learning rate. This is the **square-root
+# scaling rule** [3]. For large batches the rule must level off, as SGD's does. So we try SGD's
+# formula under a square root, $\eta_\text{max} / \sqrt{1 + b_\text{crit} / b}$. The same recorded
+# runs can tell the two apart.
 
-# %% tags=["folded", "nbval-check-output"]
-# Look up the recorded steps to a loss of 2.3, under each rule
-tuned, rows = gpt_steps[2.3, 32].idxmin(), []
-for name, factor in {"same learning rate": 1, "square root": 4, "linear": 16}.items():
-    steps = gpt_steps[2.3, 512][factor * tuned]
-    outcome = f"{steps:.0f}" if np.isfinite(steps) else "never arrives"
-    rows.append({"rule": name, "learning rate": factor * tuned, "steps": outcome})
-print(f"The best learning rate for 512 tokens needs {fewest[2.3][512]:.0f} steps.")
-d2l.Table(rows)
+# %% tags=["folded"]
+# Plot Adam's best learning rates, with both formulas
+# alt: Adam's best learning rate against the batch size. The dots follow the square-root formula.
+# alt: SGD's formula falls far below them at small batches.
+best_adam = gpt_steps[2.3].unstack("lr").idxmin(axis=1)
+fig, ax = plt.subplots(figsize=(8.5, 3))
+ax.loglog(best_adam, "ok", label="Adam's best (recorded)")
+misses = {}
+for name, power, style in (("with a square root", 0.5, "C0-"), ("SGD's formula", 1, "C1--")):
+    ax.plot(fine, best_adam[8192] / (1 + gpt_laws[2.3][1] / fine) ** power, style, label=name)
+    predicted = best_adam[8192] / (1 + gpt_laws[2.3][1] / best_adam.index) ** power
+    misses[power] = np.exp(np.abs(np.log(best_adam / predicted)).max())
+    print(f"{name}: at worst, it is off by a factor of {misses[power]:.1f}")
+assert misses[0.5] < 2 < misses[1], "only the square root should be within a factor of 2"
+ax.set(xlabel="batch size (tokens)", ylabel="learning rate")
+ax.set_yticks(marks := [0.0006, 0.0012, 0.0024, 0.0048, 0.0096], marks)
+d2l.plain_ticks(ax.xaxis)
+ax.minorticks_off()
+d2l.legend_beside(ax)
+plt.show()
 
 # %% [markdown]
-# The linear rule wrecks the run. The square root comes within about a tenth of the best. Leaving
-# the learning rate alone is not much worse, so with Adam, too low is much safer than too high.
+# The dots climb in steps, because we tried learning rates a factor of two apart. That is too coarse
+# to fix the exact power. But the square root is always within one such step of the best, and SGD's
+# formula is not. **With Adam, scale the learning rate by the square root of the batch size**, until
+# the batch is near the critical size.
 #
-# That search took 84 runs. Could section 4's method have told us from one? We train with batches of
+# ### One run in place of a search
+#
+# Our search took 84 runs. Could section 4's method have told us from one? We train with batches of
 # 512 tokens, at their tuned learning rate, and measure the noise scale on the way to each target.
 
 # %% tags=["folded"]
@@ -840,8 +801,9 @@ d2l.Table(rows, {"critical batch size": ".0f", "median noise scale": ".0f"})
 # $$b = \sqrt{b_\text{crit} \cdot t_0 / t_1} .$$
 #
 # The ratio $t_0 / t_1$ is the batch size at which a step takes twice as long as the smallest step
-# does. So the fastest batch lies between $b_\text{crit}$, which comes from the task, and $t_0 /
-# t_1$, which comes from the hardware. If those are 100 and 900, it is $\sqrt{100 \cdot 900} = 300$.
+# does. So the formula puts the fastest batch between $b_\text{crit}$, which comes from the task,
+# and $t_0 / t_1$, which comes from the hardware. If those are 100 and 900, it is $\sqrt{100 \cdot
+# 900} = 300$.
 #
 # **Predict:** is the batch with the highest **throughput**, in examples a second, the one that
 # finishes first?
@@ -881,7 +843,8 @@ plt.show()
 
 # %% [markdown]
 # The batch with the highest throughput is not the fastest way to train, because many of its
-# examples are wasted. And notice how wide the bottom of the U is. An error of a factor of two in
+# examples are wasted. And notice how wide the bottom of the U is: two or three batch sizes nearly
+# tie, so the measured winner need not be the recommended one. An error of a factor of two in
 # $b_\text{crit}$ moves the recommended batch by only $\sqrt2$. By the formula, that costs at most
 # 3% more time. So a rough estimate is good enough.
 #
@@ -901,12 +864,11 @@ plt.show()
 #
 # **Recipe: the noise scale of any model, from ordinary gradients.** Copy the whole of the next cell
 # into your project. `noise_scale_of_batches` is section 4's method, and takes a
-# [`loss_fn`](../../docs/recipes.md#your-loss). Measure part of the way through a well-tuned run,
-# and take the result as a first guess at $b_\text{crit}$. (The demonstration's model is untrained,
-# only to keep it short.) Section 6 then gives you a batch size. For SGD, move your learning rate to
-# it along section 3's curve, $\eta_\text{max} / (1 + b_\text{crit} / b)$, and not along a straight
-# line. Then try a factor of two each way. [Chapter 16](16_your_own_data.ipynb) does all of that for
-# you.
+# [`loss_fn`](../../docs/recipes.md#your-loss). Measure at several points of a well-tuned run, and
+# take the median as a first guess at $b_\text{crit}$. (The demonstration's model is untrained, only
+# to keep it short.) Section 6 then gives you a batch size. Move your learning rate to it with
+# section 3's formula for SGD, or section 5's for Adam. Then try a factor of two each way. [Chapter
+# 16](16_your_own_data.ipynb) does all of that for you.
 
 # %% tags=["pytorch", "recipe"]
 import copy
