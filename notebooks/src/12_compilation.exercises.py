@@ -109,14 +109,21 @@ MISTAKES = {
 }
 
 # %% [markdown]
-# **3. The branch not taken.** To avoid an `if`, you write `where(x > 0, sqrt(x), 0)`. The values
-# are right, but the gradient is NaN wherever $x < 0$, although those square roots are never used.
-# How does the NaN get there?
+# **3. Which would you compile?** Compiling takes 60 s. For each model, estimate the largest gain
+# that is possible, and decide whether to compile.
+#
+# | Model | One step | In matrix products | Steps in the run |
+# |:--|:--|:--|:--|
+# | A | 500 ms | 450 ms | 100,000 |
+# | B | 20 ms | 4 ms | 2,000 |
+# | C | 20 ms | 4 ms | 200,000, and each batch has a new length |
 
 # %% [markdown] tags=["solution"]
-# Both alternatives are computed, and both are in the computational graph. `where` sends a gradient
-# of zero to the square root, whose slope at a negative number is NaN, and zero times NaN is NaN.
-# Make the *input* safe as well: `where(x > 0, sqrt(where(x > 0, x, 1)), 0)`.
+# A can gain at most 500 / 450 = 1.11 times. That sounds little, but it is up to 5,000 s of a long
+# run, so compile it. B can gain up to 5 times, but its whole run takes 40 s, which is less than the
+# compiling. Leave it eager. C can save up to 3,200 s, provided that a new length does not mean a
+# new compilation: 54 of those would use up the whole saving. So declare the length variable, or pad
+# to a few fixed lengths, and then compile it.
 
 # %% [markdown]
 # **4. Lab: one graph.** A colleague wrote the loss below, for data in which some targets are
@@ -125,7 +132,7 @@ MISTAKES = {
 # Rewrite it so that it compiles to **one graph**, with no break, for every batch size and every
 # step. The judge does the compiling, and checks your values *and gradients* against the original's.
 # `predictions` and `targets` are vectors, and `step` is a tensor with one number. Some predictions
-# are exactly right, so remember exercise 3.
+# are exactly right, so remember section 6's catch.
 
 
 # %%

@@ -13,9 +13,12 @@
 # code.
 #
 # Will it help *your* model? That depends on where the time goes. A compiler can remove the cost of
-# calls, and some trips to memory, but it can seldom speed up a matrix product. In this chapter you
-# compile one network in three sizes, and learn to predict the most that each can gain. Then you
-# work out when the gain repays the wait, and meet the three traps that catch everyone.
+# calls, and some trips to memory, but it can seldom speed up a matrix product. We compile one
+# network in three sizes. By the end, you can:
+#
+# - predict from a profile the most that compiling can gain;
+# - work out how long a run must be to repay the wait;
+# - recognise the three traps that catch everyone, and write code that compiles to one graph.
 #
 # **You need:** the cost of a call and of memory from [chapter
 # 01](01_vectorization_and_caches.ipynb), the computational graph from [chapter
@@ -174,8 +177,8 @@ def make_step(rows, width, compiler=None):
 # We run it in three sizes. **Tiny** has 8 rows of 32 numbers, **narrow** has 16,384 rows of 32, and
 # **wide** has 1,024 rows of 2,048. All three run the same code. A step's time has three parts:
 #
-# - **Overhead** is the fixed cost of those calls. The tiny step has almost no arithmetic, so we
-#   take its time as the overhead of all three.
+# - **Overhead** is the fixed cost of calling the framework's operations. The tiny step has almost
+#   no arithmetic, so we take its time as the overhead of all three.
 # - The **matrix products**. A **profiler**, which times each operation that runs, picks these out.
 # - The rest is the cheap operations. We call their time **memory traffic**, since each reads whole
 #   arrays, does very little to them, and writes another.
@@ -195,8 +198,8 @@ for name, (calls, seconds) in sorted(profile.operators.items(), key=lambda item:
 # %% [markdown]
 # Those are the narrow step's five costliest operations, under the framework's own names, with their
 # shares of the time. (A matrix product has `mm`, `MatMul` or `FullyConnected` in its name.) Most of
-# it goes to simple arithmetic on whole arrays, and not to matrix products. One profile is noisy, so
-# for each size we now take the median of five.
+# the time goes to simple arithmetic on whole arrays, and not to matrix products. One profile is
+# noisy, so for each size we now take the median of five.
 
 # %% tags=["folded"]
 # Split each eager step's time into its three parts
@@ -308,7 +311,8 @@ start_up_cost = 0  # XLA's start-up is part of its first call
 # check that it gives the eager one's losses. We also time its first call, which is when the
 # compiling happens.
 #
-# **Predict:** from the table above, which will gain least, and at most how much?
+# **Predict:** from the table above, which size will gain least? What is the most that it could
+# gain?
 
 # %% tags=["nbval-check-output"]
 races, first_call = {}, {}
@@ -356,10 +360,14 @@ d2l.recorded_on_a_gpu("12", quiet=True) or d2l.Table(rows, {"times as fast": ".2
 
 # %% [markdown] tags=["pytorch"]
 # One line of code, and three quite different results. The wide step gains least, as its large share
-# of products told us. (Its limit comes from a noisy profile, so allow a few percent either way.)
-# The narrow one gains most. It is mostly cheap operations on large arrays, which is just what
-# fusion is for, as section 3 will show. To see where each gain comes from, we profile the compiled
-# steps too.
+# of products told us. (Its limit comes from a noisy profile, and is uncertain by a few percent, so
+# a gain can land just above it.) The narrow one gains most. It is mostly cheap operations on large
+# arrays, which is just what fusion is for. It still falls short of its limit, since even a fused
+# kernel has to read and write its arrays.
+#
+# The tiny step is all overhead, so why does it not gain far more? We compiled only the *model*: the
+# loss and the optimizer still run eagerly. And entering compiled code has a cost of its own, since
+# PyTorch first checks that the graph still applies.
 
 # %% [markdown] tags=["mxnet"]
 # The tiny step gains most, since tracing removes much of its overhead, and planning its memory once
@@ -372,33 +380,6 @@ d2l.recorded_on_a_gpu("12", quiet=True) or d2l.Table(rows, {"times as fast": ".2
 # in TensorFlow without it. On the narrow step, compare the two grey bars: what XLA gains over
 # `tf.function` is the fusion. The wide step gains least from either, because it is mostly products.
 
-
-# %% tags=["pytorch", "folded"]
-# Count the operations in each step, and split its time
-def only_trace(model):
-    return torch.compile(model, backend="aot_eager", dynamic=False)
-
-
-rows, ways = [], {"eager": None, "traced only": only_trace, "compiled": compile_it}
-for name in [name for name in SHAPES if name != "wide"]:
-    steps = {way: make_step(*SHAPES[name], compiler) for way, compiler in ways.items()}
-    timings = d2l.compare(steps, BUDGET, warmup=3).measurements
-    for way, step in steps.items():
-        profiles = [d2l.profile(step) for _ in range(5)]
-        calls = sum(count for count, _ in profiles[-1].operators.values())
-        products = timings[way].median * np.median([*map(share_of_products, profiles)])
-        row = {"network": name, "way": way, "operations": calls}
-        row["step"] = d2l.format_seconds(timings[way].median)
-        rows.append(row | {"in products": d2l.format_seconds(products) if name != "tiny" else ""})
-d2l.Table(rows)
-
-# %% [markdown] tags=["pytorch"]
-# Compiling leaves the narrow step's products about as they were, and shrinks the rest. It cannot
-# remove the rest, since even a fused kernel has to be called, and has to read and write its arrays.
-# That is why the narrow step stays well short of its limit. The tiny step's gain is limited by the
-# calls that remain, such as the optimizer's. Tracing alone makes it *slower* in PyTorch, because
-# the graph still makes every call one by one, and adds some of its own. It is fusion that cuts
-# their number.
 
 # %% [markdown]
 # Our network suits a compiler, because we wrote it in small operations. A built-in layer is often
@@ -459,9 +440,10 @@ for name, fn in versions.items():
 d2l.compare({name: lambda fn=fn: fn(x) for name, fn in versions.items()}, BUDGET)
 
 # %% [markdown] tags=["pytorch"]
-# Again, tracing alone gains nothing. So the gain is fusion's. Our count is only a guide, since it
-# leaves out the CPU's cache, and the cost of finding memory for each new array. But this is the
-# same trick as chapter 10's kernel, and we wrote no C++.
+# Tracing alone gains nothing, and even costs a little, since the graph still makes the same three
+# calls. So the gain is all fusion's. Our count is only a guide, since it leaves out the CPU's
+# cache, and the cost of finding memory for each new array. But this is the same trick as chapter
+# 10's kernel, and we wrote no C++.
 
 # %% [markdown] tags=["mxnet"]
 # Neither kind of `hybridize` comes near that. The last row is a built-in operation that somebody
@@ -518,20 +500,19 @@ for name, race in races.items():
         cost = start_up_cost + first_call[name, way]
         saving = race.measurements["eager"].median * (1 - ratio.value)
         row = {"network": name, "compiler": way, "cost, C": d2l.format_seconds(cost)}
-        row["a step saves"] = row["break-even"] = row["seconds of training"] = "no gain"
+        row["a step saves"] = row["break-even"] = row["eager seconds"] = "no gain"
         if ratio.verdict == "faster":
             row["a step saves"] = d2l.format_seconds(saving)
             row["break-even"] = f"step {float(f'{cost // saving + 1:.2g}'):,.0f}"
-            row["seconds of training"] = f"{cost / (1 - ratio.value):.3g}"
+            row["eager seconds"] = f"{cost / (1 - ratio.value):.3g}"
         rows.append(row)
 d2l.Table(rows)
 
 # %% [markdown] tags=["pytorch"]
 # Each cost is that of a cold start, most of which is Inductor's own start-up. A warm start breaks
 # even several times sooner. The last column gives the break-even point in seconds of eager
-# training, and that is the one to go by. (The wide network needs few steps, but each of them is
-# long.) All three have paid within a few minutes. Compile long runs, stay eager while you debug,
-# and beware of a benchmark that does not say whether its start was warm.
+# training. All three break even within a few minutes. Compile long runs, stay eager while you
+# debug, and beware of a benchmark that does not say whether its start was warm.
 
 # %% [markdown] tags=["mxnet"]
 # `hybridize` generates no code, so its first call costs little more than any other. Wherever it
@@ -555,7 +536,8 @@ d2l.Table(rows)
 # the learning rate from 1 to 0.5, and then to 0.25. Does the compiled function notice?
 
 # %% [markdown] tags=["pytorch"]
-# To watch `torch.compile` at work, we give it a backend that only collects the graphs.
+# To watch `torch.compile` at work, we give it a backend that only collects the graphs. With
+# `dynamic=False`, it treats every Python number and every shape as fixed.
 
 # %% tags=["pytorch", "setup"]
 graphs = []
@@ -580,6 +562,12 @@ for lr in schedule:
 assert results == schedule and len(graphs) == 3, "it should notice, and compile each time"
 print(f"read from Python: {results}, from {len(graphs)} graphs")
 
+by_default, results = counting(lambda x: settings["lr"] * x), []
+for lr in schedule:
+    settings["lr"] = lr
+    results.append(by_default(torch.ones(1)).item())
+print(f"the same, with default settings: {results}, from {len(graphs)} graphs")
+
 from_tensor = counting(lambda x, lr: lr * x, dynamic=False)
 results = [from_tensor(torch.ones(1), torch.tensor(lr)).item() for lr in schedule]
 print(f"passed as a tensor: {results}, from {len(graphs)} graph")
@@ -587,13 +575,11 @@ print(f"passed as a tensor: {results}, from {len(graphs)} graph")
 # %% [markdown] tags=["pytorch"]
 # It notices, because it keeps a **guard** for each thing that it assumed. It tests the guards on
 # every call, and **recompiles** when one fails. So the answer is right, but we paid for three
-# compilations. (MXNet and TensorFlow have no such guards. In their versions of this cell, the
-# learning rate silently stays at 1.)
+# compilations. With its default settings, PyTorch tries to make the second graph work for any
+# value.
 #
-# We set `dynamic=False`, which tells PyTorch to treat every number and shape as fixed. By default,
-# PyTorch's second compilation tries to make a graph that works for any value. The sure cure is to
-# **pass whatever changes as a tensor**. To see why your own code recompiles, run it as
-# `TORCH_LOGS=recompiles python train.py`.
+# The sure cure is to **pass whatever changes as a tensor**. To see why your own code recompiles,
+# run it as `TORCH_LOGS=recompiles python train.py`.
 
 # %% tags=["mxnet"]
 settings, schedule = {"lr": 1.0}, [1.0, 0.5, 0.25]
@@ -806,15 +792,77 @@ except TypeError as error:
 # data. They must also return the same types. For a small choice, `tf.where` is simpler.
 
 # %% [markdown]
-# `where(condition, a, b)` computes both `a` and `b`, and then chooses between them. It lets you
-# leave examples out without changing a shape. To average only the positive numbers in $(2, -5, 4)$,
-# make the **mask** `x > 0`. Sum `where(mask, x, 0)`, which gives 6, and divide by the mask's sum,
-# which is 2.
+# ## 6. Choosing without branching
 #
-# Beware that the side that is not chosen still runs. In the backward pass, that side's slope is
-# multiplied by a gradient of 0. The slope of `log(x)` at 0 is infinite, and 0 times infinity is
-# NaN. So make its *input* safe first, with `log(where(mask, x, 1))`. The lab needs both ideas.
+# `where(condition, a, b)` takes each element from `a` where the condition holds, and from `b`
+# elsewhere. So it can leave examples out, with no `if` and no change of shape. An array of such
+# conditions is called a **mask**. Here is the mean of only the positive numbers in `x`:
 #
+# | Expression | Value |
+# |:--|:--|
+# | `x` | (2, -5, 4) |
+# | `mask = x > 0` | (true, false, true) |
+# | `kept = where(mask, x, 0)` | (2, 0, 4) |
+# | the sum of `kept`, over the sum of `mask` | 6 / 2 = 3 |
+#
+# There is one catch. Unlike an `if`, `where` computes *both* sides. Take `where(x > 0, log(x), 0)`
+# at `x = 0`. The value is 0, as we wish. In the backward pass, the unused logarithm receives a
+# gradient of 0, and multiplies that by its own slope, $1/x$, which is infinite. The result is
+# **NaN**, "not a number", and it spreads to every weight.
+#
+# The cure is a second `where`, on the *inside*. It gives the logarithm a harmless input, such as 1,
+# wherever its result will not be used. Here are the slopes of both versions, at 0 and at 2.
+
+
+# %% tags=["pytorch"]
+def slopes(fn):
+    x = torch.tensor([0.0, 2.0], requires_grad=True)
+    fn(x).sum().backward()
+    return x.grad.tolist()
+
+
+where, log = torch.where, torch.log
+
+
+# %% [markdown] tags=["mxnet"]
+# Beware: if one side of MXNet's `where` is a bare number, its gradient is silently wrong. Give it
+# two arrays.
+
+
+# %% tags=["mxnet"]
+def slopes(fn):
+    x = mx.np.array([0.0, 2.0])
+    x.attach_grad()
+    with mx.autograd.record():
+        y = fn(x)
+    y.backward()
+    return x.grad.tolist()
+
+
+def where(condition, a, number):
+    return mx.np.where(condition, a, mx.np.full_like(a, number))
+
+
+log = mx.np.log
+
+
+# %% tags=["tensorflow"]
+def slopes(fn):
+    x = tf.Variable([0.0, 2.0])
+    with tf.GradientTape() as tape:
+        y = fn(x)
+    return tape.gradient(y, x).numpy().tolist()
+
+
+where, log = tf.where, tf.math.log
+
+# %% tags=["nbval-check-output"]
+unsafe = slopes(lambda x: where(x > 0, log(x), 0.0))
+safe = slopes(lambda x: where(x > 0, log(where(x > 0, x, 1.0)), 0.0))
+assert np.isnan(unsafe[0]) and safe == [0, 0.5], "only the safe version should have right slopes"
+print(f"unsafe: {unsafe}, and safe: {safe}")
+
+# %% [markdown]
 # ## Summary
 #
 # - A step's time is overhead, memory traffic and matrix products. A compiler can cut the first two.
