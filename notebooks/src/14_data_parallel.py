@@ -12,9 +12,11 @@
 # their gradients, and then all take the same step. Nearly every large model is trained like this,
 # at least in part.
 #
-# In this chapter you train a language model on two real processes, and check that the result is the
-# same as on one. Then you measure the speed-up. With large shards of data, the second worker is a
-# clear gain. With small ones it makes training *slower*, and a short formula explains why.
+# In this chapter you train a language model on two real processes. By the end, you can:
+#
+# - write a worker whose result is the same as one process's, even on uneven batches;
+# - predict when a second worker is a gain, and when it makes training *slower*;
+# - estimate how many workers a task can use.
 #
 # **You need:** the critical batch size from [chapter 07](07_critical_batch_size.ipynb), gradient
 # accumulation from [chapter 08](08_memory_and_precision.ipynb), and processes, ranks and
@@ -373,7 +375,8 @@ print(f"One step on two {kind}s equals one step on the whole batch.")
 #
 # All the workers must shuffle in the same order, so that they agree on each global batch. Each then
 # takes its own rows from that batch. They must also all take the same number of steps, since a
-# worker that goes on alone would wait for an all-reduce that nobody else joins.
+# worker that goes on alone would wait for an all-reduce that nobody else joins. (The code also
+# guards against a shard of a single row, on which batch normalisation fails.)
 
 
 # %% tags=["nbval-check-output"]
@@ -388,6 +391,11 @@ def shuffled_rows(examples, batch_size, seed=0):
 def share_of(rows, rank, workers):
     """A worker's shard. If the batch has under two rows a worker, every worker takes all of it."""
     return rows if len(rows) < 2 * workers else rows[rank::workers]
+
+
+def total_of(rows, workers):
+    """The examples that all the workers process together."""
+    return sum(len(share_of(rows, rank, workers)) for rank in range(workers))
 
 
 for rank in range(2):
@@ -484,9 +492,9 @@ def worker():
     model = nn.parallel.DistributedDataParallel(new_model().to(device))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     inputs, targets = load_data()
-    for rows in islice(shuffled_rows(EXAMPLES, 257), 12):
+    for rows in islice(shuffled_rows(EXAMPLES, 499), 12):
         mine = share_of(rows, rank, workers)
-        parallel_step(model, optimizer, inputs[mine], targets[mine], len(rows))
+        parallel_step(model, optimizer, inputs[mine], targets[mine], total_of(rows, workers))
     return weights_of(model), rank
 
 
@@ -526,9 +534,10 @@ def parallel_step(model, trainer, X, y, total):
 def worker():
     store, model, trainer = join()
     inputs, targets = load_data()
-    for rows in islice(shuffled_rows(EXAMPLES, 257), 12):
+    for rows in islice(shuffled_rows(EXAMPLES, 499), 12):
         mine = share_of(rows, store.rank, store.num_workers)
-        parallel_step(model, trainer, inputs[mine], targets[mine], len(rows))
+        total = total_of(rows, store.num_workers)
+        parallel_step(model, trainer, inputs[mine], targets[mine], total)
     return weights_of(model), store.rank
 
 
@@ -562,21 +571,22 @@ def worker():
     model, optimizer = model_under(strategy)
     step = mirrored_step(strategy, model, optimizer, strategy.num_replicas_in_sync // workers)
     inputs, targets = load_data()
-    for rows in islice(shuffled_rows(EXAMPLES, 257), 12):
+    for rows in islice(shuffled_rows(EXAMPLES, 499), 12):
         mine = share_of(rows, rank, workers)
-        step(inputs[mine], targets[mine], len(rows))
+        step(inputs[mine], targets[mine], total_of(rows, workers))
     return weights_of(model), rank
 
 
 # %% [markdown]
-# `d2l.launch` runs `worker` in two new processes, for 12 steps with a global batch of 257. We then
-# train a third copy here, on the whole of each global batch, and compare.
+# `d2l.launch` runs `worker` in two new processes, for 12 steps with a global batch of 499. That is
+# awkward on purpose: it does not divide evenly, and it leaves just two examples for the end of each
+# epoch. We then train a third copy here, on the whole of each global batch, and compare.
 
 # %% tags=["nbval-check-output", "full-size"]
 results = d2l.launch(worker, WORKERS, threads=1, timeout=TIMEOUT)
 
 step, start = plain_step(model), weights_of(model)
-for rows in islice(shuffled_rows(EXAMPLES, 257), 12):
+for rows in islice(shuffled_rows(EXAMPLES, 499), 12):
     step(inputs[rows], targets[rows])
 
 for weights, _ in results:
@@ -607,8 +617,8 @@ print("The workers are identical, and each weight is within 0.00001 of one proce
 #
 # So the workers first all-reduce their counts, and both learn that there are 40 tokens. Each then
 # divides its *own* summed loss by 40. Those two losses add up to the true mean, so their gradients
-# add up to the true gradient. The recipe does this, and in the lab you do it without the extra
-# all-reduce.
+# add up to the true gradient. (A framework that averages needs a factor of $k$ again.) In the lab,
+# you do that without the extra all-reduce.
 #
 # ## 5. When a second worker pays
 #
@@ -755,36 +765,19 @@ d2l.Table(
 # %% [markdown]
 # With one sequence each, the speed-up is below 1: **two workers are slower than one**. Halving so
 # small a batch saves little, since every weight must still be read and updated, and then the whole
-# gradient has to be sent. With 4, they still lose. As the shards grow, the loss turns into a gain.
-# With 64 sequences, the same all-reduce is a small part of the step.
+# gradient has to be sent. With 4, they still gain nothing. As the shards grow, the loss turns into
+# a gain. With 64 sequences, the same all-reduce is a small part of the step.
 #
 # The formula gets the shape of the curve from timings of the parts alone. A faster device or a
 # slower network moves the whole curve to the right, so that you need larger shards before a second
 # worker pays.
 
 # %% [markdown] tags=["pytorch"]
-# For small shards, though, the formula is too hopeful. It leaves out DDP's own work of copying the
-# gradients into buckets and back. We can time that by itself, in a group of *one* worker, which has
-# nothing to send.
+# For small shards, though, the formula is too hopeful. It leaves out DDP's own work, such as
+# copying the gradients into buckets and back. And DDP's overlap cannot help here, since each worker
+# has only one core for both computing and sending. So when the formula promises a speed-up near 1,
+# measure before you add a worker.
 
-
-# %% tags=["pytorch", "folded"]
-# Time a step on one sequence, with and without DDP
-def lone_worker():
-    _, wrapped, plain, all_reduce = parts_to_time()
-    X, y = (part[:1] for part in load_data())
-    jobs = {"DDP": partial(wrapped, X, y, 1), "plain": partial(plain, X, y)}
-    return time_together(jobs, all_reduce)
-
-
-(times,) = d2l.launch(lone_worker, 1, threads=1, timeout=TIMEOUT)
-extra = 1000 * np.median(times["DDP"] - times["plain"])
-print(f"With nothing to send, DDP still adds {extra:.1f} ms to a step.")
-
-# %% [markdown] tags=["pytorch"]
-# That is one part of the gap, and we have not traced the rest. DDP's overlap cannot close it here,
-# since each worker has only one core for both computing and sending. So when the formula promises a
-# speed-up near 1, measure before you add a worker.
 
 # %% [markdown]
 # ## 6. Sending less often
@@ -797,7 +790,7 @@ print(f"With nothing to send, DDP still adds {extra:.1f} ms to a step.")
 # %% [markdown] tags=["pytorch"]
 # DDP does not know that more micro-batches are coming, so by default it sends after every
 # `backward`. Inside `with model.no_sync():` it only accumulates, and the next `backward` outside
-# the block sends the total. That saves section 5's copying as well as the sending.
+# the block sends the total. That saves DDP's bookkeeping as well as the sending.
 
 
 # %% tags=["pytorch"]
@@ -919,7 +912,7 @@ for (name, speed_up), marker in zip(speed_ups.items(), "oDs", strict=True):
 for speed_up in list(speed_ups.values())[1:]:
     ax.plot(k[speed_up.argmax()], speed_up.max(), "k*", ms=12)
 ax.set(
-    title="Calculated. Stars: the best number of workers",
+    title="Calculated. Stars: the best power of two",
     xlabel="workers",
     ylabel="speed, relative to one worker",
 )
@@ -947,8 +940,8 @@ plt.show()
 # - Data-parallel training gives the same result as one worker with the global batch. Weight the
 #   shards by their sizes, and know whether your framework sums or averages.
 # - All the workers must shuffle alike, and take the same number of steps.
-# - A step costs about a shard's computing plus an all-reduce. Workers are used well only while the
-#   computing takes much longer than the all-reduce.
+# - A step costs a shard's computing, plus an all-reduce, plus some bookkeeping. Workers are used
+#   well only while the computing takes much longer than the all-reduce.
 # - When you accumulate gradients, send only once.
 # - Throughput can go on growing long after progress has stopped. Don't let the global batch go far
 #   past the critical size.
@@ -964,13 +957,12 @@ plt.show()
 
 # %% [markdown] tags=["pytorch", "mxnet"]
 # The recipe collects section 4's functions. Its `over_all_workers` deals with texts of different
-# lengths. It all-reduces the count, and also the summed loss, so that every worker can print the
-# true mean. Autograd treats that sum as a constant, so the recipe adds $L - L_0$ to it. Here $L$ is
-# this worker's own loss, and $L_0$ is a constant copy of it. That term's *value* is zero, and its
-# *gradient* is that of $L$.
+# lengths. In section 4's example, it gives every worker the count of 40, and the summed loss of
+# 100. But an all-reduced sum has no gradient. So each worker adds `total - total.detach()`, or the
+# like, whose *value* is zero, and whose *gradient* is that of its own loss.
 
 # %% [markdown] tags=["pytorch"]
-# As in section 4, we also multiply $L - L_0$ by $k$, because DDP will divide by $k$.
+# That term is multiplied by $k$, because DDP will divide by $k$.
 
 # %% tags=["pytorch", "recipe"]
 import os
