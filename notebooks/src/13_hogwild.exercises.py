@@ -117,7 +117,98 @@ MISTAKES = {
 # touches, and leave momentum out.
 
 # %% [markdown]
-# **4. Lab: Adagrad, Hogwild style.** Rare words get few updates, so word vectors are often trained
+# **4. Copy or share?** When one process sends an array to another, the array is normally
+# **pickled**, which means turned into bytes. Those pass through the operating system, and are
+# rebuilt at the other end. Time a message of 8 MB sent like that, against refilling one block of
+# shared memory. What rule must the sender follow, if it shares a block?
+
+# %% [markdown] tags=["pytorch", "solution"]
+# A **queue** carries objects from one process to another. PyTorch's queues move any tensor that you
+# send into shared memory, so the receiver gets the *same* tensor, and not a copy. But each new
+# tensor needs a new block.
+
+
+# %% tags=["pytorch", "solution"]
+# Send 8 MB to another process in each way, and wait for its reply
+def consume(inbox, replies):
+    while (batch := inbox.get()) is not None:
+        replies.put(float(batch[-1]))
+
+
+def time_sending():
+    spawn, size = torch.multiprocessing.get_context("spawn"), 2_000_000
+    inbox, replies = spawn.SimpleQueue(), spawn.SimpleQueue()
+    spawn.Process(target=consume, args=(inbox, replies)).start()
+    ways = {
+        "a NumPy array, pickled": lambda value: np.full(size, value, np.float32),
+        "a new tensor each time": lambda value: torch.full((size,), value),
+        "one shared tensor, refilled": torch.empty(size).share_memory_().fill_,
+    }
+    times = {name: [] for name in ways}
+    for value in np.arange(11.0).tolist():
+        for name, make in ways.items():
+            start = time.perf_counter()
+            inbox.put(make(value))
+            assert replies.get() == value, "wrong reply"  # only now is it safe to refill
+            times[name].append(time.perf_counter() - start)
+    inbox.put(None)
+    return times
+
+
+# %% [markdown] tags=["mxnet", "tensorflow", "solution"]
+# We use Python's own shared block, `RawArray`, and look at it through NumPy.
+
+
+# %% tags=["mxnet", "tensorflow", "solution"]
+# Send 8 MB to another process in each way, and wait for its reply
+def consume(inbox, replies, block):
+    while (message := inbox.get()) is not None:
+        batch = block if isinstance(message, str) else message
+        replies.put(float(batch[-1]))
+
+
+def time_sending():
+    spawn, size = multiprocessing.get_context("spawn"), 2_000_000
+    inbox, replies, block = spawn.SimpleQueue(), spawn.SimpleQueue(), spawn.RawArray("f", size)
+    spawn.Process(target=consume, args=(inbox, replies, block)).start()
+
+    def new_array(value):
+        return np.full(size, value, np.float32)
+
+    def refill(value):
+        np.frombuffer(block, np.float32).fill(value)
+        return "ready"
+
+    ways = {"a NumPy array, pickled": new_array, "one shared block, refilled": refill}
+    times = {name: [] for name in ways}
+    for value in np.arange(11.0).tolist():
+        for name, make in ways.items():
+            start = time.perf_counter()
+            inbox.put(make(value))
+            assert replies.get() == value, "wrong reply"  # only now is it safe to refill
+            times[name].append(time.perf_counter() - start)
+    inbox.put(None)
+    return times
+
+
+# %% tags=["solution"]
+(times,) = d2l.launch(time_sending, 1, engine=None, threads=1)
+d2l.Table({"sending": name, "round trip": span(seconds[1:])} for name, seconds in times.items())
+
+# %% [markdown] tags=["solution"]
+# Reusing one shared block is by far the quickest, since little is left but the cost of filling it.
+# The price is a rule: the sender must not refill it until the receiver has finished.
+
+# %% [markdown] tags=["pytorch", "solution"]
+# CUDA tensors can be shared too [2]. The sender must then stay alive, and keep the tensor, for as
+# long as the receiver uses it.
+
+# %% [markdown] tags=["mxnet", "tensorflow", "solution"]
+# This works only in the CPU's memory. To share what is on a GPU, send a copy, or use the methods of
+# the next chapter.
+
+# %% [markdown]
+# **5. Lab: Adagrad, Hogwild style.** Rare words get few updates, so word vectors are often trained
 # with chapter 05's Adagrad. Write one update of it, for workers who share a `table`. Each of its
 # rows holds a word's vector, followed by that vector's sums of squared gradients, so it is twice as
 # wide as `grads`.
@@ -175,7 +266,7 @@ def writes_lost(answer, column):
     table, grads, writes = as_table(np.zeros((2, 2))), as_grads(np.ones((1, 1))), []
 
     def other_worker(frame, event, _):
-        if frame.f_code.co_filename != answer.__code__.co_filename:
+        if frame.f_globals is not answer.__globals__:
             return None  # one call of the framework counts as one instruction
         frame.f_trace_opcodes = True
         writes.append(add_one(table, column))
@@ -191,7 +282,7 @@ def writes_lost(answer, column):
 
 
 # %% tags=["judge"]
-# The judge of exercise 4
+# The judge of exercise 5
 import tracemalloc
 
 
@@ -300,6 +391,11 @@ d2l.expect("a row that is listed twice", table, [[0.6, 25], [5, 0]])
 # %% tags=["pytorch", "mistakes"]
 MISTAKES = {
     "writes back a copy": ("table.index_add_(0, distinct, change)", "table[distinct] += change"),
+    "writes back a copy, in another cell": (
+        "table.index_add_(0, distinct, change)",
+        'exec(compile("def add(a, i, b): a[i] += b", "another cell", "exec"), globals())'
+        "\n    add(table, distinct, change)",
+    ),
     "writes back a copy of the sums": (
         "table.index_add_(0, distinct, change)",
         "half = grads.shape[1]\n    table[:, :half].index_add_(0, distinct, change[:, :half])"

@@ -14,10 +14,11 @@
 # The boldest way is to let them all read and write one set of weights, with no coordination at all.
 # They will overwrite some of each other's updates, and compute from weights that are already out of
 # date. It sounds as if it could never work. But for the right kind of model it does, and it is
-# called **Hogwild**. You will use it to learn word vectors from Jane Austen. Then you will find out
-# how many such workers a model can use, for those vectors and for an ordinary network.
+# called **Hogwild**. You will use it to learn word vectors from Jane Austen. By the end, you can:
 #
-# On the way you learn the basics of parallel programming in Python, and its commonest traps.
+# - choose between threads and processes, and avoid their commonest traps;
+# - train a table of embeddings on two cores, with no lock;
+# - say what limits the number of workers that a model can use.
 #
 # **You need:** SGD and its largest stable learning rate, from [chapter 03](03_minibatch_sgd.ipynb),
 # and the critical batch size from [chapter 07](07_critical_batch_size.ipynb). This chapter starts
@@ -178,7 +179,7 @@ def time_pools():
 (times,) = d2l.launch(time_pools, 1, engine=None)
 
 
-# %%
+# %% tags=["setup"]
 def span(seconds):
     """The median, and the range."""
     return "{} ({} to {})".format(*map(d2l.format_seconds, np.percentile(seconds, [50, 0, 100])))
@@ -271,6 +272,9 @@ def child(rank, job, block, shape, lock, barrier, results):
 
 
 def start_two(job, shape):
+    # Each worker computes in its own thread. MXNet would hand every call to a second one, which
+    # slows a lone worker most, and so makes two workers look better than they are.
+    os.environ["MXNET_ENGINE_TYPE"] = "NaiveEngine"
     spawn = multiprocessing.get_context("spawn")
     block, results = spawn.RawArray("f", int(np.prod(shape))), spawn.Manager().list()
     tools = job, block, shape, spawn.Lock(), spawn.Barrier(2), results
@@ -535,9 +539,9 @@ def new_table(values):
 
 # %% [markdown]
 # We race by the clock, to a fixed loss, so any harm from lost updates counts against Hogwild. Every
-# run starts from the same table, and works through the same batches. Two workers take alternate
-# groups of them. Ten times in each run, they pause while rank 0 measures the loss on a sixth novel,
-# which they never train on, and that pause is off the clock.
+# run starts from the same table, and works through the same batches. Two workers take turns at
+# them, 16 batches at a time. Ten times in each run, they pause while rank 0 measures the loss on a
+# sixth novel, which they never train on, and that pause is off the clock.
 
 
 # %% tags=["setup"]
@@ -734,8 +738,7 @@ for word in ("sister", "mr", "morning", "could", "two"):
 # $$\eta\lambda < 2 \sin\frac{\pi}{4\tau + 2} .$$
 #
 # That is 2 with no delay, 1 with a delay of one step, and about 0.1 with a delay of 16. (Exercise 2
-# finds these limits another way.) So with twice the workers, the learning rate may have to be half
-# as high, and then we have gained nothing.
+# finds these limits another way.)
 #
 # Does that happen to real models? We have only two cores, so we *simulate* $k$ workers, in NumPy.
 # A queue holds each gradient back until $k - 1$ others have been applied. In one **round**, every
@@ -756,7 +759,7 @@ def rounds_to_target(model, workers, lr, synchronous, most):
                 model.update(queue.pop(0), lr)  # the oldest
         while synchronous and queue:
             model.update(queue.pop(0), lr)
-        if count >= next_look:  # measuring is costly, so we look after every 5% more rounds
+        if count >= next_look:  # measuring is costly, so we wait for 5% more rounds each time
             loss, next_look = model.loss(), 1.05 * count
             if not model.target < loss < 10:
                 return count if loss <= model.target else np.inf
@@ -828,7 +831,7 @@ pixels = (pixels - pixels[:8000].mean(axis=0)) / pixels[:8000].std()
 # Every setting gets its own best learning rate. That takes some minutes, so it is a **recorded
 # run**, with three seeds for each setting.
 #
-# **Predict:** with 64 workers, how many times as fast as one is each model, in each way?
+# **Predict:** with 64 workers, how much faster than one worker will each model be?
 
 # %% tags=["pytorch", "record"]
 batches, test = word_examples(18_000)[1], word_examples(64, held_out=True)[1]
@@ -875,7 +878,7 @@ for ax, rates, name in zip(axes, below, ("word vectors", "classifier"), strict=T
     rates.set(xlabel="workers", xticks=runs["workers"], xticklabels=runs["workers"])
     rates.minorticks_off()
 below[1].plot([2, 16], [0.056, 0.007], ":", color="0.4")
-below[1].text(1.6, 0.013, "slope $1/k$")
+below[1].text(1.6, 0.013, r"$\propto 1/k$")
 below[0].set_ylabel("best learning rate")
 axes[0].set_ylabel("times as fast as one worker")
 d2l.plain_ticks(axes[0].yaxis, below[0].yaxis)
@@ -891,14 +894,17 @@ print(f"Classifier, 16 asynchronous: {point['rounds']:.0f} rounds recorded, {liv
 d2l.Table(rows)
 
 # %% [markdown]
-# In the figure, the bottom row explains the top one. **The more workers force the learning rate
-# down, the less they help.** On the way to this early target, the word vectors lose at most half of
-# their learning rate, so they can use 64 workers. The classifier's learning rate falls by a factor
-# of 32. Its workers then make 64 times the updates, but each is far shorter, and they gain only
-# about six times.
+# On the way to this early target, the word vectors can use 64 workers, and keep at least half of
+# their learning rate. The classifier cannot. Its learning rate falls by a factor of 32, and it
+# gains only about six times.
 #
-# Is that the fault of staleness? No: the synchronous workers have none, and their learning rate
-# falls just as far. On a parabola, both kinds have a limit that falls as $1/k$.
+# Is that the fault of staleness? No: the synchronous workers have none, and they level off too.
+# **The limit is the critical batch size.** For this classifier, chapter 07 measured about 100, for
+# a similar target. One worker has a batch of 16, and 64 workers have 1,024. So that chapter's law
+# allows a gain of $(1 + 100/16) / (1 + 100/1024) = 6.6$, however the workers are organised.
+#
+# What does staleness add? On a parabola, both kinds of worker have a limit on the learning rate
+# that falls as $1/k$.
 #
 # - **Synchronous** workers' $k$ updates add up to one step, with a learning rate of $k\eta$. So
 #   they need $\eta\lambda < 2/k$.
@@ -910,7 +916,7 @@ d2l.Table(rows)
 # tiny as section 3's. A step of a large network takes far longer than the wait, so the workers of
 # the [next chapter](14_data_parallel.ipynb) are synchronous.
 #
-# ## 5. Three traps with processes
+# ## 5. Two traps with processes
 #
 # ### Forking
 #
@@ -992,107 +998,11 @@ d2l.Table(rows)
 # `d2l.launch` does that by default. It sets the environment variable `OMP_NUM_THREADS`, which a
 # library reads when it starts.
 #
-# ### Copying what could be shared
-#
-# When one process sends an array to another, the array is normally **pickled**, which means turned
-# into bytes. Those are passed through the operating system, and rebuilt at the other end. With
-# shared memory, only a short message need be sent.
-
-# %% [markdown] tags=["pytorch"]
-# A **queue** carries objects from one process to another. PyTorch's queues move any tensor that you
-# send into shared memory, so the receiver gets the *same* tensor, and not a copy. But each new
-# tensor needs a new block.
-#
-# **Predict:** which of these three ways of sending 8 MB is the quickest?
-
-
-# %% tags=["pytorch", "folded"]
-# Send 8 MB to another process in each way, and wait for its reply
-def consume(inbox, replies):
-    while (batch := inbox.get()) is not None:
-        replies.put(float(batch[-1]))
-
-
-def time_sending():
-    spawn, size = torch.multiprocessing.get_context("spawn"), 2_000_000
-    inbox, replies = spawn.SimpleQueue(), spawn.SimpleQueue()
-    spawn.Process(target=consume, args=(inbox, replies)).start()
-    ways = {
-        "a NumPy array, pickled": lambda value: np.full(size, value, np.float32),
-        "a new tensor each time": lambda value: torch.full((size,), value),
-        "one shared tensor, refilled": torch.empty(size).share_memory_().fill_,
-    }
-    times = {name: [] for name in ways}
-    for value in np.arange(11.0).tolist():
-        for name, make in ways.items():
-            start = time.perf_counter()
-            inbox.put(make(value))
-            assert replies.get() == value, "wrong reply"  # only now is it safe to refill
-            times[name].append(time.perf_counter() - start)
-    inbox.put(None)
-    return times
-
-
-# %% [markdown] tags=["mxnet", "tensorflow"]
-# We use Python's own shared block, `RawArray`, and look at it through NumPy.
-#
-# **Predict:** how do these two ways of sending 8 MB compare?
-
-
-# %% tags=["mxnet", "tensorflow", "folded"]
-# Send 8 MB to another process in each way, and wait for its reply
-def consume(inbox, replies, block):
-    while (message := inbox.get()) is not None:
-        batch = block if isinstance(message, str) else message
-        replies.put(float(batch[-1]))
-
-
-def time_sending():
-    spawn, size = multiprocessing.get_context("spawn"), 2_000_000
-    inbox, replies, block = spawn.SimpleQueue(), spawn.SimpleQueue(), spawn.RawArray("f", size)
-    spawn.Process(target=consume, args=(inbox, replies, block)).start()
-
-    def new_array(value):
-        return np.full(size, value, np.float32)
-
-    def refill(value):
-        np.frombuffer(block, np.float32).fill(value)
-        return "ready"
-
-    ways = {"a NumPy array, pickled": new_array, "one shared block, refilled": refill}
-    times = {name: [] for name in ways}
-    for value in np.arange(11.0).tolist():
-        for name, make in ways.items():
-            start = time.perf_counter()
-            inbox.put(make(value))
-            assert replies.get() == value, "wrong reply"  # only now is it safe to refill
-            times[name].append(time.perf_counter() - start)
-    inbox.put(None)
-    return times
-
-
-# %%
-(times,) = d2l.launch(time_sending, 1, engine=None, threads=1)
-d2l.Table({"sending": name, "round trip": span(seconds[1:])} for name, seconds in times.items())
-
-# %% [markdown]
-# Reusing one shared block is by far the quickest, since little is left but the cost of filling it.
-# The price is a rule: the sender must not refill it until the receiver has finished.
-
-# %% [markdown] tags=["pytorch"]
-# CUDA tensors can be shared too [2]. The sender must then stay alive, and keep the tensor, for as
-# long as the receiver uses it.
-
-# %% [markdown] tags=["mxnet", "tensorflow"]
-# This works only in the CPU's memory. To share what is on a GPU, send a copy, or use the methods of
-# the next chapter.
-
-# %% [markdown]
 # ## Summary
 #
 # - Threads suit work that lets go of the GIL. Other work needs processes: spawn them, check how
 #   they ended, and share out the cores.
-# - Shared memory saves copying. Without a lock, workers that write to it lose updates.
+# - Without a lock, workers that write to shared memory lose updates.
 # - Hogwild accepts those losses, which were very few in our test. It was made for sparse models,
 #   such as tables of embeddings.
 # - Early in training, our word vectors could use 64 simulated workers. On our dense network, the
