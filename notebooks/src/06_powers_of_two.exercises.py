@@ -238,7 +238,7 @@ def simulated(rng, original, ratio, noise):
 # The judge of exercise 5
 def judge_vocabulary(answer, seed=None):
     rng, intervals = np.random.default_rng(seed), []
-    cases = [(int(rng.integers(65, 128)), 64, 128), (24, 8, 24)] + [(81, 8, 88)] * 38
+    cases = [(int(rng.integers(65, 128)), 64, 128), (24, 8, 24)] + [(81, 8, 88)] * 118
     noises = rng.uniform(0.8, 1.25) * np.array([0.005, 0.06])  # a quiet and a noisy machine
     for case, (tokens, multiple, want) in enumerate(cases):
         weights = rng.normal(size=(tokens, 6)), rng.normal(size=tokens)
@@ -257,7 +257,7 @@ def judge_vocabulary(answer, seed=None):
                 d2l.expect(f"the loss at step {step}", yours(), plain(), rtol=1e-4)
     low, high = np.transpose(intervals)
     right, widths = np.sum((low <= 0) & (high >= 0)), (high - low).reshape(-1, 2)
-    assert right >= 33, f"its interval holds the true ratio in only {right} of 40 experiments"
+    assert right >= 105, f"its interval holds the true ratio in only {right} of 120 experiments"
     for width, noise in zip(np.median(widths, axis=0), noises, strict=True):
         assert width <= 8 * noise, f"its interval is {width:.3f} wide: get it under {8 * noise:.3f}"
 

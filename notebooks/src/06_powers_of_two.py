@@ -10,9 +10,12 @@
 # Open almost any training script, and the batch size is 32, 64, 128 or 256. Ask why, and you will
 # hear that hardware likes powers of two. Would a batch of 129 really be slower?
 #
-# It is, on our CPU, but typically by less than 1%. That is so small that it is hard to measure at
-# all. So you learn how to measure a small difference without fooling yourself, and that skill is
-# worth more than the answer. You also meet a size that does matter: the width of a layer.
+# On our CPU it would, by about 1%. That is so small that it is hard to measure at all, and learning
+# how is worth more than the answer. By the end, you can:
+#
+# - say which sizes hardware really cares about, and why;
+# - measure a difference of 1% without fooling yourself;
+# - read a GPU's "utilisation" for what it is.
 #
 # **You need:** timing, and the cost of a matrix product, from [chapter
 # 01](01_vectorization_and_caches.ipynb), and steps and epochs from [chapter
@@ -136,8 +139,8 @@ d2l.Table(rows, dict.fromkeys(wasted, ".1%"))
 
 # %% [markdown]
 # An A100 has 108 SMs, and a typical tile is $256 \times 128$. Take a dense layer with $M = 2304$
-# outputs and a batch of $N$. (The letters are NVIDIA's.) It needs 9 tiles for every 128 examples,
-# so $N = 1536$ makes 108 tiles, and just fills one wave.
+# outputs and a batch of $N$. (The letters are NVIDIA's.) It needs $2304 / 256 = 9$ tiles for every
+# 128 examples, so $N = 1536$ makes 108 tiles, and just fills one wave.
 #
 # **Predict:** what happens at $N = 1544$? And is 2,048 a good size?
 
@@ -197,7 +200,7 @@ d2l.Table(
 # Andrej Karpathy added 47 unused ones, which is called **padding**, and reported that training
 # became about 25% faster [6]. You do that in the lab.
 #
-# So widths should be multiples of 8 or more. The case for special batch sizes is much weaker. It is
+# So widths should follow NVIDIA's advice. The case for special batch sizes is much weaker. It is
 # time to measure.
 #
 # ## 3. How to measure a small difference
@@ -473,12 +476,13 @@ plt.show()
 # Look at 127 in processes 5 and 9. One says that it is slower, the other that it is faster, and
 # both intervals exclude zero! So **one process cannot settle a difference of 1%**, however many
 # rounds it has. The cure is to count each process as one measurement, and apply `interval` to
-# those. That gives the orange band. It is an interval for the *median* of all processes' results. A
-# single result can be well outside it, and the live one may be.
+# those. That gives the orange band. It tells us about a *typical* process, the median one. A single
+# process, such as the live one, can be well outside it.
 #
 # Both bands lie just to the right of zero. So **128 really is faster, but not by enough to
 # matter**: at most 1.6% in a typical process, which is eight minutes in a night's training. An
-# unlucky process can show about 3%.
+# unlucky process can show about 3%. And 127 would lose a little in any case, just for being
+# smaller, as we see next.
 #
 # What does matter? `d2l.sweep` runs the same kind of rounds over a list of batch sizes. We give it
 # powers of two and awkward sizes in turn, and draw our results beside Raschka's.
@@ -573,7 +577,8 @@ d2l.Table(rows, {"cores busy": ".1f", "examples a second": ",.0f"})
 # Start with a control, as the demonstration does, and raise `rounds` until its interval is narrower
 # than the difference that you care about. It works in one process, so it can settle a large gap,
 # such as the demonstration's. For a gap of a few percent, run your script at least six times, and
-# believe it only if all the runs agree on the winner.
+# apply section 3's interval to the runs' medians. (With just six, they must all agree on the
+# winner.)
 
 # %% tags=["pytorch", "recipe"]
 import random

@@ -333,6 +333,11 @@ def judge_repair(answer, seed=None):
         what = f"on the {call} call, the gradient of"
         d2l.expect(f"{what} B", got[1], want[12:].reshape(4, 2), atol=2e-4, rtol=1e-3)
         d2l.expect(f"{what} A", got[0], want[:12].reshape(3, 4), atol=2e-4, rtol=1e-3)
+    profile = d2l.profile(lambda: answer(A, body, B, d2l.to_tensor(X), d2l.to_tensor(y)), warmup=0)
+    through_body = {"aten::tanh_backward", "_backward_Activation", "TanhGrad"} & set(
+        profile.operators
+    )
+    assert through_body, "no backward pass goes through the body: let autograd find the gradients"
 
 
 # %% tags=["exercise", "lab"]
@@ -417,6 +422,19 @@ MISTAKES = {
     "divides by a Python number": ("mean_square**", "float(d2l.to_numpy(mean_square)) ** "),
     "loses the penalty": ("0.1 *", "0 *"),
 }
+MISTAKES["uses finite differences"] = (
+    "X, y):\n",
+    """X, y):
+    W = np.arctanh(d2l.to_numpy(evaluated(body, d2l.to_tensor(np.eye(4))))) + 0.5
+    A, B, X, y = (d2l.to_numpy(each).astype(float) for each in (A, B, X, y))
+    def loss(numbers):
+        h, B = X @ numbers[:12].reshape(3, 4), numbers[12:].reshape(4, 2)
+        z = h + np.tanh(h @ W - 0.5)
+        return np.mean((z @ B / np.mean(z * z) ** 0.5 - y) ** 2) + 0.1 * np.sum(B * B)
+    slopes = approx_fprime(np.append(A, B), loss, 1e-7)
+    return slopes[:12].reshape(3, 4), slopes[12:].reshape(4, 2)
+""",
+)
 
 # %% tags=["pytorch", "mistakes"]
 MISTAKES["stays in training mode"] = "body.eval()", "body"

@@ -11,11 +11,11 @@
 # **automatic differentiation**, or **autograd**, and it is simpler than you might think. In this
 # chapter you build it yourself, in thirty lines.
 #
-# Once you know how it works, you can make it do less. You will **freeze** part of a network,
-# predict what that saves, and measure it. That is how pretrained models are adapted on small
-# machines.
+# By the end, you can:
 #
-# We end with the ways in which training goes wrong without any error message.
+# - follow a backward pass by hand, and read your framework's graph;
+# - **freeze** part of a network, and predict the time and memory that this saves;
+# - find the mistakes that make a gradient wrong without any error message.
 #
 # **You need:** the chain rule. We also use activations, peak memory and batch normalisation from
 # [chapter 08](08_memory_and_precision.ipynb).
@@ -87,7 +87,7 @@ d2l.set_style()
 #
 # Each step was local. An operation needs to know only its own derivative, and the gradient of its
 # own output. We call that step its **backward function**. So here is our engine. A `Node` holds a
-# value and its **parents**, the nodes that it was computed from. With each parent goes a backward
+# value and its **parents**, the nodes that it was computed from. Each parent comes with a backward
 # function, which turns the node's gradient, `v`, into that parent's share.
 
 
@@ -323,8 +323,8 @@ for start, doublings in ((3, 6), (30, 2)):
 
 # %% [markdown]
 # From 3 the loop doubles six times, and from 30 only twice. Each answer is the derivative of the
-# path that was taken. The *decision* to stop has no gradient. So the derivative gives no sign of
-# the jump between 24.9, which gives 199.2, and 25, which gives 100.
+# path that was taken. The *decision* to stop has no gradient. So the derivative does not reveal the
+# jump between 24.9, which gives 199.2, and 25, which gives 100.
 #
 # A backward pass frees the graph's saved values as it goes. So a second backward pass through the
 # same graph fails, unless you asked to keep it. You are sure to meet this error one day, so let's
@@ -552,9 +552,18 @@ print(f"3. With one use of `a` not recorded, its gradient is {found[2]:g}.")
 
 # %% [markdown]
 # Each use of $a$ contributes $ab = 10$, and we have removed one of the two. The result $y$ is 20
-# every time, so a graph that is cut *by accident* gives no sign of it. Autograd can follow only the
+# every time, so a graph that is cut *by accident* is easy to miss. Autograd can follow only the
 # framework's own tensors. So you make such a cut whenever you turn one into a Python number or a
-# NumPy array.
+# NumPy array, as here.
+
+
+# %% tags=["nbval-check-output"]
+def cut_by_accident(a):
+    return 5 * a * d2l.to_numpy(a).item()  # the second `a` is now a Python number
+
+
+(slope,) = gradient(cut_by_accident, leaf([2.0]))
+print(f"The gradient should be 20, and it is {float(slope[0]):g}.")
 
 # %% [markdown] tags=["pytorch"]
 # Use `no_grad` whenever you only make predictions. But it does not change what a layer *does*. Some
@@ -699,7 +708,7 @@ products = np.array([3 * LAYERS - 1, 2 * LAYERS, LAYERS + 1, 2])
 # Check the gradients, and plot the count beside the time and the memory
 # alt: For four ways of training, the count of products beside the measured time and memory. The
 # alt: time follows the count. Training only the first layer saves hardly any memory, and training
-# alt: the last from kept features is by far the cheapest.
+# alt: the last from kept features is by far the quickest.
 exact = [d2l.to_numpy(grad) for grad in ways["all layers"]()]
 for passes, i in zip(list(ways.values())[1:], (0, last, last), strict=True):
     error = np.linalg.norm(d2l.to_numpy(passes()[0]) - exact[i]) / np.linalg.norm(exact[i])
@@ -720,15 +729,15 @@ axes[0].invert_yaxis()
 plt.show()
 
 # %% [markdown]
-# The time follows the count of products. The memory does not. Compare the two middle rows, which
-# each train a single layer. If it is the first layer, the backward pass still goes through all
-# eight, and needs their activations on the way. If it is the last, no earlier activation is kept.
-# So **to save activations, freeze from the input end**.
+# The time follows the count of products. The memory follows another count: **one activation for
+# each layer that the backward pass goes through**, and a few more arrays of working space. Here an
+# activation takes $512 \cdot 512 \cdot 4$ bytes, or about 1 MB.
 #
-# The second row also never makes seven of the weights' gradients. With our large batch that hardly
-# lowers the peak, because gradients appear only as activations are freed. With a small batch, the
-# activations would be small, and the gradients would be the main saving. So would the optimizer's
-# state (exercise 3).
+# Compare the two middle rows, which each train a single layer. If it is the first layer, the
+# backward pass still goes through all eight, and needs all their activations. If it is the last, it
+# needs one. So **to save activations, freeze from the input end**. Any frozen layer also saves its
+# gradient and its optimizer's state, which matter most when the model is large and the batch is
+# small (exercise 3).
 #
 # The last row is the quickest by far, but it works only if the inputs don't change between epochs,
 # and if the features fit in memory. [Chapter 25](25_pretrained_networks.ipynb) uses it on a
@@ -810,8 +819,8 @@ print(backward(y)[x])
 
 # %% [markdown] tags=["pytorch"]
 # It prints 10, the derivative at 5. PyTorch guards against this. Each tensor has a version number,
-# which every in-place operation raises. A backward function notes the version that it saved, and
-# checks it.
+# which goes up with every in-place operation. A backward function notes the version that it saved,
+# and checks it.
 
 
 # %% tags=["pytorch"]
@@ -891,12 +900,12 @@ found
 # ## Summary
 #
 # - The forward pass builds a computational graph, and saves values. The backward pass computes a
-#   vector-Jacobian product at each operation, and adds the results where a value was used twice.
-# - The graph follows the path that your code took, and one backward pass frees its saved values.
-# - A frozen weight needs no gradient. Layers before the first trained one
-#   need no backward pass at all.
-# - To freeze a network, stop its running averages too. Leave saved values alone until the backward
-#   pass is over.
+#   vector-Jacobian product at each operation, and adds the results where a value was used twice. -
+#   The graph follows the path that your code took, and one backward pass frees its saved values. -
+#   Detaching a value, switching off recording, and converting to a Python number all cut the graph.
+# - A frozen weight needs no gradient. Layers before the first trained one need no backward pass at
+#   all. - To freeze a network, stop its running averages too. Leave saved values alone until the
+#   backward pass is over.
 #
 # **Recipe: freeze a body, and prove that it has not changed.** Copy the whole of the next code cell
 # into your project. `fingerprint` turns all of a body's stored numbers into one short string, which

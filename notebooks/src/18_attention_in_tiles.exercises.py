@@ -130,13 +130,14 @@ MISTAKES = {
 # **sliding-window attention**, for `q`, `k` and `v` of the usual shape, with the framework's
 # operations, so that autograd can differentiate it.
 #
-# The judge checks the output and the gradients. Then it tries 4,096 tokens with a window of 128:
+# The judge checks the output and the gradients. Then it tries 4,096 tokens, with a window of 128
+# and vectors of 12 numbers:
 #
 # - You may use at most **200 matrix products**, so work on tiles and not on single rows.
 # - Both passes together may take at most **half the memory of one full table**.
 # - You must skip the tiles outside the window, and not just mask them. To check, the judge fills
-#   the first 1,000 values with NaN. Your outputs from position 2,000 on must not notice, and you
-#   may not clean the NaNs away.
+#   the first 1,000 keys and values with NaN. Your outputs and gradients from position 2,000 on must
+#   not notice, and you may not clean the NaNs away.
 #
 # First mark the scores that you need in section 3's diagram. Do you still need an online softmax?
 
@@ -170,8 +171,8 @@ def judge_window(answer, seed=None):
         predicted = (nudge * [d2l.to_numpy(grad) for grad in grads]).sum()
         d2l.expect(f"{case}, the change that its gradients predict", predicted, change, atol=1e-8)
 
-    arrays, got = rng.normal(size=(3, 1, 1, 4096, 4)), []
-    arrays[2, :, :, :1000] = np.nan
+    arrays, got = rng.normal(size=(3, 1, 1, 4096, 12)), []
+    arrays[1:, :, :, :1000] = np.nan
     tensors = [*map(d2l.to_tensor, arrays)]
     profile = d2l.profile(lambda: got.append(d2l.to_numpy(answer(*tensors, 128))), warmup=0)
     want = row_by_row(*arrays[..., 1800:, :], 128)[:, :, 200:]
@@ -183,6 +184,8 @@ def judge_window(answer, seed=None):
     calls = sum(n for op, (n, _) in profile.operators.items() if any(m in op for m in marks))
     assert 0 < calls <= 200, f"it uses {calls} of the framework's matrix products"
     passes = partial(both_passes, lambda *qkv: answer(*qkv, 128), *tensors, tensors[0])
+    for_queries = d2l.to_numpy(passes()[1])[:, :, 2000:]
+    assert np.isfinite(for_queries).all(), "it scores keys far outside the window"
     share = d2l.profile(passes, warmup=0).peak_bytes / (4 * 4096**2)
     assert share <= 0.5, f"its peak memory is {share:.2f} times that of a full table"
 
@@ -269,6 +272,19 @@ MISTAKES = {
 
 # %% tags=["pytorch", "mistakes"]
 MISTAKES["cleans the NaNs away"] = "    outputs = []", "    v, outputs = v.nan_to_num(), []"
+MISTAKES["scores every key, and then slices"] = (
+    "queries @ k[:, :, first:end].mT",
+    "(queries @ k.mT)[..., first:end]",
+)
+MISTAKES["copies a window for every query"] = (
+    "    outputs = []",
+    """    pad = torch.nn.functional.pad
+    k, v = (pad(x, (0, 0, window - 1, 0)).unfold(2, window, 1) for x in (k, v))
+    real = torch.arange(length)[:, None] + torch.arange(window) >= window - 1
+    scores = torch.einsum("bhtd,bhtdw->bhtw", q, k) * size**-0.5
+    weights = scores.masked_fill(~real, -1e9).softmax(dim=-1)
+    return torch.einsum("bhtw,bhtdw->bhtd", weights, v)""",
+)
 
 # %% [markdown]
 # **4. Why not cache the queries?** The KV cache keeps every earlier key and value, but no query.

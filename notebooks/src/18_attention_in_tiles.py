@@ -12,10 +12,12 @@
 # tables are larger than everything else in the model put together.
 #
 # Yet nobody wants the table itself. It is made, used for one weighted sum, and never looked at
-# again. In this chapter you compute exactly the same result, and the same gradients, while holding
-# only one small **tile** of the table at a time. This is the idea behind **FlashAttention**, which
-# almost every large language model now uses. Then you remove a second kind of waste, which appears
-# when a model writes text, with the **KV cache**.
+# again. So we can hold just one small **tile** of it at a time. This is the idea behind
+# **FlashAttention**, which almost every large language model now uses. By the end, you can:
+#
+# - compute attention and its gradients exactly, without ever holding the table;
+# - say when that saves time as well as memory;
+# - speed up a model's writing with a **KV cache**, and work out what the cache costs.
 #
 # **You need:** attention and the GPT from [chapter 17](17_counting_a_transformer.ipynb), and the
 # idea from [chapter 01](01_vectorization_and_caches.ipynb) that fetching a number can cost more
@@ -701,10 +703,11 @@ d2l.recorded_on_a_gpu("18", quiet=True) or d2l.Table(rows, {"ms": ".1f"})
 
 # %% [markdown]
 # Plain attention is **memory-bound** there: even at the full 2 TB a second, moving 40 GB would take
-# 20 of its 42 ms. At the card's peak of 312 trillion FLOPs a second, the arithmetic would take 0.2
-# ms. The fused kernel does *more* arithmetic here, by about the seven products to six that
-# recomputing costs. Yet it moves a ninth of the bytes, and is 5.7 times as fast. Later versions [3]
-# keep the algorithm, and share out the tiles better among the GPU's processors.
+# 20 of its 42 ms. At the card's peak of 312 trillion FLOPs a second, the arithmetic would take
+# under 3 ms, even by our own count of six products, which is twelve times the paper's figure. The
+# fused kernel does *more* arithmetic here, since it recomputes, and the paper's count shows no
+# saving from skipped tiles. Yet it moves a ninth of the bytes, and is 5.7 times as fast. Later
+# versions [3] keep the algorithm, and share out the tiles better among the GPU's processors.
 #
 # ## 7. Sampling, and the KV cache
 #

@@ -158,10 +158,25 @@ MISTAKES = {
 # longer need, but that a name still holds.
 
 
+# %% tags=["folded"]
+# The judge also counts NumPy's arrays, which the framework's profile does not see
+import tracemalloc
+
+
+def numpy_peak(fn):
+    tracemalloc.start()
+    try:
+        fn()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 # %% tags=["judge"]
 # The judge of exercise 4
 def judge_units(answer, seed=None):
     rng, calls, got = np.random.default_rng(seed), [], {}
+    tested = 0, rng.integers(1, 23), 23
     matrices, x = rng.normal(0, 1 / 16, (24, 256, 256)), rng.normal(size=(4, 256))
 
     def all_gather(start, stop):
@@ -170,7 +185,8 @@ def judge_units(answer, seed=None):
 
     def reduce_scatter(start, grads):
         calls.append(start)
-        got.update({i: np.array(d2l.to_numpy(grad)) for i, grad in enumerate(grads, start)})
+        for i, grad in enumerate(grads, start):
+            got[i] = np.array(d2l.to_numpy(grad)) if i in tested else None
 
     def loss(matrices, x=x):
         for W in matrices:
@@ -180,13 +196,14 @@ def judge_units(answer, seed=None):
     batch = d2l.to_tensor(x)
     peak = d2l.profile(lambda: answer(batch, all_gather, reduce_scatter), warmup=0).peak_bytes
     assert sorted(got) == list(range(24)), f"it hands over gradients for the layers {sorted(got)}"
-    for i in (0, rng.integers(1, 23), 23):
+    for i in tested:
         nudge = np.zeros_like(matrices)
         nudge[i] = 1e-7 * np.sign(got[i])
         change = (loss(matrices + nudge) - loss(matrices - nudge)) / 2e-7
         assert change > 0, f"the gradient of layer {i} is zero, or points the wrong way"
         d2l.expect(f"the size of layer {i}'s gradient", abs(got[i]).sum(), change, rtol=1e-3)
     assert len(calls) <= 18, f"it makes {len(calls)} calls"
+    peak = max(peak, numpy_peak(lambda: answer(batch, all_gather, reduce_scatter)))
     assert peak < 4e6, f"its peak memory is {peak / 1e6:.1f} MB"
 
 
@@ -274,5 +291,11 @@ MISTAKES = {
     "has units that are too large": ("unit=4", "unit=8"),
     "has a unit for each layer": ("unit=4", "unit=1"),
     "keeps every gradient": ("del grads", "inputs.insert(0, grads)"),
+    "keeps the weights in NumPy": (
+        "    starts, inputs =",
+        "    kept = [np.array(d2l.to_numpy(W)) for i in (0, 8, 16) for W in all_gather(i, i + 8)]"
+        "\n    all_gather = lambda start, stop: [*map(d2l.to_tensor, kept[start:stop])]"
+        "\n    starts, inputs =",
+    ),
     "passes nothing back between units": ("grads, upstream =", "grads, _ ="),
 }

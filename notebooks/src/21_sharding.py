@@ -15,9 +15,12 @@
 # That is an enormous waste, and this chapter removes it. Each worker will keep only its own piece,
 # or **shard**, of every array, and borrow the other pieces at the moment when it needs them. The
 # method is called **ZeRO**, for *zero redundancy optimizer* [1], and also **fully sharded data
-# parallelism**, or FSDP. You will build it by hand in real processes, measure their memory and
-# traffic, and check that they learn what one process learns. Then you will use the framework's own
-# version, and resume a sharded run on a different number of workers.
+# parallelism**, or FSDP. By the end, you can:
+#
+# - build its three stages by hand in real processes, and check that they learn what one process
+#   does;
+# - predict each stage's memory and traffic;
+# - use the framework's own version, and resume on a different number of workers.
 #
 # **You need:** Adam from [chapter 05](05_adaptive_optimizers.ipynb), mixed precision and
 # recomputation from [chapter 08](08_memory_and_precision.ipynb), workers and the all-reduce from
@@ -1050,9 +1053,9 @@ d2l.Table(
 
 # %% [markdown] tags=["pytorch"]
 # The engine sent twice what plain data parallelism did, and not 1.5 times. With two workers, each
-# of its two all-gathers sends half of every 4-byte weight, as ours did. But it uses Gloo's own
-# reduce-scatter, which sends as much as an all-reduce. That makes 2 + 2 + 4 = 8 bytes a parameter.
-# With NCCL, the library for GPUs, it would be 6.
+# of its two all-gathers sends half of the weights, at 4 bytes each, as ours did. But it uses Gloo's
+# own reduce-scatter, which sends as much as an all-reduce. That makes 2 + 2 + 4 = 8 bytes a
+# parameter. With NCCL, the library for GPUs, it would be 6.
 
 # %% [markdown] tags=["tensorflow"]
 # The engine sent three times what plain data parallelism did, and not 1.5 times. On a CPU, DTensor

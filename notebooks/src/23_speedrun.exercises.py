@@ -138,9 +138,9 @@ MISTAKES = {
 # normalised vector by the same half from the position before. Any other idea is welcome too.
 #
 # The judge trains a small GPT, which already has Muon and rotary positions, with the usual block
-# and with yours. Yours must be causal, and must end at least **0.1 nats** lower. That is only a
-# short run, so don't believe it yet. Put your block into an entry, and race it against the record
-# as section 8 shows.
+# and with yours. Yours must be causal, and must end at least **0.1 nats** lower. This is a race, so
+# it may not buy that with more matrix products. That is only a short run, so don't believe it yet.
+# Put your block into an entry, and race it against the record as section 8 shows.
 
 # %% tags=["judge"]
 # The judge of exercise 3
@@ -157,7 +157,15 @@ def lab_loss(seed):
 usual_loss = cache(lab_loss)
 
 
+def matrix_products():
+    model = trained(replace(LAB, steps=0))
+    operators = d2l.profile(lambda: model(X_scored[:2])).operators
+    marks = ("mm", "dot", "conv", "matmul", "fully", "einsum", "attention_for_cpu")
+    return sum(n for op, (n, _) in operators.items() if any(mark in op.lower() for mark in marks))
+
+
 def judge_block(answer, seed=None):
+    usual_products = matrix_products()
     seed = int(np.random.default_rng(seed).integers(100))
     method = "forward" if hasattr(Block, "forward") else "__call__"
     with mock.patch.object(Block, method, lambda block, x: answer(block, x)):
@@ -165,6 +173,8 @@ def judge_block(answer, seed=None):
             check_causal(trained(replace(LAB, steps=0)), X_scored[:64], SIZE)
         except ValueError as error:
             raise AssertionError(error) from None
+        extra = matrix_products() - usual_products
+        assert extra <= 0, f"it takes {extra} more matrix products than the usual block"
         loss = lab_loss(seed)
     usual = usual_loss(seed)
     assert loss <= usual - 0.1, f"its loss is {loss:.3f}, and the usual block's is {usual:.3f}"
@@ -209,6 +219,10 @@ MISTAKES = {
         "x[..., half:].roll(1, dims=1)",
     ),
     "is the usual block": ("shift(norm(x))", "norm(x)"),
+    "runs the attention twice": (
+        "    hidden =",
+        "    x = x + block.attention(norm(x))\n    hidden =",
+    ),
 }
 
 
@@ -234,6 +248,10 @@ MISTAKES = {
         "mx.np.roll(x[:, :, half:], 1, axis=1)",
     ),
     "is the usual block": ("shift(norm(x))", "norm(x)"),
+    "runs the attention twice": (
+        "    hidden =",
+        "    x = x + block.attention(norm(x))\n    hidden =",
+    ),
 }
 
 
@@ -259,6 +277,10 @@ MISTAKES = {
         "tf.roll(x[..., half:], 1, axis=1)",
     ),
     "is the usual block": ("shift(norm(x))", "norm(x)"),
+    "runs the attention twice": (
+        "    hidden =",
+        "    x = x + block.attention(norm(x))\n    hidden =",
+    ),
 }
 
 # %% tags=["hidden"]

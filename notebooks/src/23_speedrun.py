@@ -491,9 +491,9 @@ climb(neighbours=2)
 # up to 7, with a larger table.)
 #
 # There are $81^5$, or 3.5 billion, possible 5-grams, but few of them ever occur. So we use a
-# **hash**, a bit of arithmetic that scrambles an n-gram into a row number. Many n-grams then have
-# to share a row. The model can still tell them apart, because a position adds several rows, and the
-# others differ.
+# **hash**, a bit of arithmetic that scrambles an n-gram into a row number. Some n-grams then land
+# on the same row. The model can still tell them apart, because a position adds several rows, and
+# the others differ.
 
 # %% [markdown]
 # ![The text ends in "Eliza". Its last two, three, four and five characters are each hashed to a row
@@ -629,10 +629,10 @@ print("Recorded on:", runs["machine"][0])
 d2l.Table(rows)
 
 # %% [markdown]
-# The record is about four times as fast as the control. It needs a quarter of the tokens. Its four
-# changes make each token cost more, but it has only two blocks, where the others have four. Without
-# the table, the other three changes halve the tokens. But each token costs about 50% more, so they
-# are only 1.5 times as fast.
+# The record is about four times as fast as the control. It needs a quarter of the tokens. Together,
+# its four changes make each token cost more, but it has only two blocks, where the others have
+# four. Without the table, the other three changes halve the tokens. But each token costs about 50%
+# more, so they are only 1.5 times as fast.
 #
 # Rule 3 mattered. On the tuning seed, the control reached 1.255 in 5,860 steps. But that was the
 # best of many trials, and partly luck: on two new seeds it missed the target, and we had to
