@@ -13,11 +13,14 @@
 # exact gradient depends on every example in the data. Instead we compute it from a small random
 # sample, called a **minibatch**, or just a **batch**.
 #
-# In this chapter you find out what that shortcut costs. You will see that a minibatch gradient is
-# right on average, and that its error falls with the square root of the **batch size**: four times
-# the work halves the error. You will also measure how large a batch must be before its signal
-# outweighs its noise. [Chapter 01](01_vectorization_and_caches.ipynb) asked what batch size suits
-# the *hardware*, and this chapter asks what suits the *statistics*.
+# What does that shortcut cost? [Chapter 01](01_vectorization_and_caches.ipynb) asked what **batch
+# size** suits the *hardware*, and this chapter asks what suits the *statistics*. By the end, you
+# can:
+#
+# - show that a minibatch gradient is right on average, and that four times the batch halves its
+#   error;
+# - explain why we shuffle, and what a larger batch cannot mend;
+# - measure how large a batch must be before its signal outweighs its noise.
 #
 # **You need:** gradients, the dot product, and the mean and variance of a random variable.
 
@@ -631,13 +634,13 @@ print(f"Here, most of the time is fixed cost in any batch below {cheap:,}.")
 
 # %% [markdown]
 # In the grey band, most of the time is fixed cost, so **more examples reduce the noise cheaply**.
-# To the right of the band, twice the examples take nearly twice the time.
+# To the right of the band, the line steepens, until twice the examples take about twice the time.
 #
 # What do they buy? At step 0, a few hundred examples already point the right way, so a batch of
-# thousands would be wasted. At the last step, the cosine is still climbing at thousands. So **a
-# sensible batch lies between the end of the grey band and a few times the noise scale**, and that
-# range widens as training goes on. The [next chapter](03_minibatch_sgd.ipynb) looks for the best
-# size in it.
+# thousands would be wasted. At the last step, the cosine is still climbing at thousands. So **look
+# for a good batch size between the end of the grey band and a few times the noise scale**, or the
+# size of the data, if that is smaller. The range widens as training goes on. The [next
+# chapter](03_minibatch_sgd.ipynb) races batch sizes to find the best.
 #
 # ## Summary
 #
@@ -646,8 +649,8 @@ print(f"Here, most of the time is fixed cost in any batch below {cheap:,}.")
 # - With independent draws, its noise is $\sigma / \sqrt b$. Drawing without replacement is slightly
 #   better. Taking consecutive rows can be far worse, so shuffle your data.
 # - The noise scale, $\sigma^2 / \|g\|^2$, is the batch size at which the noise equals the signal.
-#   A batch of that size is about 45 degrees off, and one ten times as large is nearly right. It is
-#   usually far larger late in training than at the start.
+#   A batch of that size is about 45 degrees off, and one several times as large is nearly right. It
+#   is usually far larger late in training than at the start.
 # - The work grows in proportion to the batch size, and the accuracy only with its square root. But
 #   the first examples take little extra time.
 #

@@ -11,10 +11,13 @@
 # hardware likes large batches, and [chapter 02](02_gradient_noise.ipynb) that small ones give the
 # most information for their cost. In this chapter the two pull against each other in a real race.
 #
-# You write **stochastic gradient descent**, or **SGD**, from scratch. It is the algorithm behind
-# nearly all of deep learning, and it fits in five lines. We first run it on a problem whose exact
-# answer we know, so that we can see how far each run is from perfect, and predict when it will blow
-# up. Then we move to a neural network, and find the batch size that trains it soonest.
+# **Stochastic gradient descent**, or **SGD**, is the algorithm behind nearly all of deep learning,
+# and it fits in five lines. We first run it on a problem whose exact answer we know, and then on a
+# neural network. By the end, you can:
+#
+# - write a training loop, from scratch and with your framework's own parts;
+# - predict the learning rate at which training blows up;
+# - race batch sizes fairly, and explain why the winner lies in the middle.
 #
 # **You need:** the overhead of a call from [chapter 01](01_vectorization_and_caches.ipynb), and
 # gradient noise from [chapter 02](02_gradient_noise.ipynb). Section 4 uses eigenvalues, and reminds
@@ -230,9 +233,12 @@ def sgd_step(X, y, params, lr):
 
 # %% tags=["nbval-check-output"]
 params = init_params(features.shape[1], SEED)
-batches = d2l.Batches(features, targets, batch_size=10, seed=SEED)
+shuffler = np.random.default_rng(SEED)
 for epoch in (1, 2):
-    for X, y in batches:
+    order = shuffler.permutation(n)
+    for first in range(0, n, 10):
+        rows = order[first : first + 10]
+        X, y = d2l.to_tensor(features[rows]), d2l.to_tensor(targets[rows])
         sgd_step(X, y, params, lr=0.05)
     whole_loss = mean_loss(d2l.to_tensor(features), d2l.to_tensor(targets), params)
     print(f"after epoch {epoch}, the loss is {d2l.to_numpy(whole_loss):.4f}")
@@ -243,9 +249,10 @@ for epoch in (1, 2):
 # slightly different direction.
 #
 # To compare runs, we want the loss at many points, and a clock that stops while we measure it.
-# `d2l.train` is the same loop with that bookkeeping added, and we use it for the rest of the
-# course. You give it a function for the step, the batches, and a function for the loss, which it
-# measures on `eval_batches`. It returns the measurements as a **history**.
+# `d2l.Batches` does the shuffling and cutting, `d2l.train` is the same loop with that bookkeeping
+# added, and we use both for the rest of the course. You give `train` a function for the step, the
+# batches, and a function for the loss, which it measures on `eval_batches`. It returns the
+# measurements as a **history**.
 
 
 # %% tags=["setup"]
@@ -531,8 +538,8 @@ print(f"All {len(concise.loss)} recorded losses match; the last is {concise.loss
 # ## 6. Batch size and learning rate go together
 #
 # Ten steps on batches of 10 see as many examples as one step on a batch of 100. If $\theta$ doesn't
-# move far in the meantime, then the ten small gradients are all about the same as the large
-# batch's. So one large step can replace the ten, if it is ten times as long. This suggests the
+# move far in the meantime, then the *mean* of the ten small gradients is about the large batch's
+# gradient. So one large step can replace the ten, if it is ten times as long. This suggests the
 # **linear scaling rule**: multiply the learning rate by whatever you multiply the batch size by.
 # But it cannot go on for ever, because of section 4's limit.
 #
@@ -590,9 +597,9 @@ plt.show()
 # - Along the diagonal, batches from 10 to 100 do about equally well, and the larger ones take far
 #   fewer steps. But down any one column, they differ greatly. **If you compare batch sizes at a
 #   single learning rate, you mostly learn which batch size suits that learning rate.**
-# - The diagonal cannot go on past section 4's limit. Gradient descent has 15 times the batch of
-#   100, so to keep up it would need a learning rate of $15 \cdot 0.3 = 4.5$. But at 2.7, every
-#   batch size already fails. So the largest batches get less out of their two epochs.
+# - The diagonal cannot go on past section 4's limit. The full batch is 15 times a batch of 100, so
+#   to keep up it would need a learning rate of $15 \cdot 0.3 = 4.5$. But at 2.7, every batch size
+#   already fails. So the largest batches get less out of their two epochs.
 # - That limit is for the full gradient, and a small batch breaks down sooner. Each batch has a
 #   Hessian of its own. For one example it is $x_i x_i^\top$, whose steepest curvature is
 #   $\|x_i\|^2$. That averages 6 here, while $\lambda_\text{max}$ is 2.1. A batch of 10 lies in
@@ -710,7 +717,7 @@ def network_run(batch_size, lr, seed):
 # Section 6 warned us to tune the learning rate for each batch size. That takes a few minutes, so it
 # is a **recorded run**: we made it beforehand in PyTorch, and here we load its results.
 # (`make record` makes it again.) Each batch size had seven learning rates, with three seeds for
-# each. Where a seed missed the target, the plot has no point.
+# each. We leave out any setting at which a seed missed the target.
 
 # %% tags=["pytorch", "record"]
 middles = {1: 0.004, 10: 0.04, 100: 0.2, 1000: 0.3, 10_000: 0.3}
@@ -747,9 +754,9 @@ print("The full batch's loss, at a learning rate of 0.6:", *(f"{x:.1f}" for x in
 # %% [markdown]
 # From batch 1 to batch 10, the whole curve moves about ten times to the right, and ten times down.
 # That is the linear scaling rule. But the network has a limit on its learning rate, just as the
-# bowl did: in the grey band, even the full batch diverges. So the best learning rate grows more and
-# more slowly as it nears that limit. A batch of 1,000 is already close to it, and a larger one
-# saves no steps.
+# bowl did: in the grey band, even the full batch diverges. So as the batch grows, the best learning
+# rate rises more and more slowly towards that limit. A batch of 1,000 is already close to it, and a
+# larger one saves no steps.
 #
 # Now for the race itself. It is live, on three new seeds, with each batch size's best learning
 # rate.
@@ -766,7 +773,7 @@ for b, tried in d2l.progress(tuning.groupby("batch size"), "racing"):
 # %% tags=["folded"]
 # Plot what each run needed to reach the target
 # alt: Three panels against the batch size. The steps fall, and then level off. The examples are
-# alt: level, and then rise. The seconds form a U, lowest at a batch of 100.
+# alt: nearly level, and then rise. The seconds form a U, lowest at a batch of 100.
 fig, axes = plt.subplots(1, 3, figsize=(10, 3.1))
 rows = {b: {"batch size": b, "learning rate": lr} for b, lr in best_rate.items()}
 for b, tried in tuning.groupby("batch size"):

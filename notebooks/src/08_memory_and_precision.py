@@ -10,11 +10,13 @@
 # Sooner or later, everyone who trains networks meets the message "out of memory". The usual
 # response is to halve the batch size and hope. In this chapter you learn to do better.
 #
-# First you predict how much memory a training step needs, and check the prediction. Then you meet
-# three ways to need less. **Gradient accumulation** works through a batch a few examples at a time.
-# **Recomputation** throws intermediate results away, and computes them again when they are needed.
-# **Mixed precision** stores them in half as many bits. You measure what each one saves and costs,
-# and watch each one go wrong without warning.
+# There are three ways to need less. **Gradient accumulation** works through a batch a few examples
+# at a time. **Recomputation** throws intermediate results away, and computes them again when they
+# are needed. **Mixed precision** stores them in half as many bits. By the end, you can:
+#
+# - predict the memory of a training step, and the largest batch that will fit;
+# - choose among the three remedies, knowing what each saves and costs;
+# - catch the way in which each one goes wrong without warning.
 #
 # **You need:** the training step of [chapter 03](03_minibatch_sgd.ipynb), and Adam's state from
 # [chapter 05](05_adaptive_optimizers.ipynb).
@@ -547,8 +549,23 @@ table
 #
 # A plain step costs $1 + 2$ forward passes' worth of arithmetic, and a recomputed one costs
 # $1 + 1 + 2$. That is a third more, and the clock gives a similar figure. Accumulation adds no
-# arithmetic at all. Any time that it adds has chapter 01's cause: each micro-batch pays the fixed
-# costs again. So use the largest micro-batch that fits.
+# arithmetic at all. It adds a little time, because each micro-batch pays chapter 01's fixed costs
+# again. So use the largest micro-batch that fits.
+#
+# So far, accumulation looks the better deal. But it cannot go below one example. If even one
+# sequence does not fit, you need recomputation. Here is a narrower, deeper GPT, with a single
+# sequence that is 16 times as long.
+
+# %%
+length = 16 * CONTEXT
+long_gpt = d2l.gpt(width=GPT_WIDTH // 2, layers=2 * GPT_LAYERS, context=length, seed=SEED)
+X, y = next(iter(d2l.text_batches(tokens, context=length, batch_size=1, seed=SEED)))
+for name, way in {"plain": backward, "recomputed": recomputing_backward}.items():
+    print(f"{name}: {d2l.profile(partial(way, long_gpt, X, y)).peak_bytes / 1e6:.0f} MB")
+
+# %% [markdown]
+# Only one block's activations are in memory at a time, along with each block's input. Exercise 2
+# asks how long a block should be.
 #
 # ### The same block must do the same thing twice
 #
@@ -715,8 +732,9 @@ plt.show()
 
 # %% [markdown]
 # Scaling slides the whole histogram to the right, out of the grey zone. Does that matter for
-# training? To *simulate* a format, we pass each layer's output `through` it. A gradient has the
-# same type as its tensor, so on the way back the gradients are rounded too.
+# training? To *simulate* a format, we pass each layer's output `through` it. That stores the output
+# in 16 bits for a moment. On the way back, its gradient passes through the same 16 bits, and so it
+# is rounded too.
 
 
 # %% tags=["pytorch"]
@@ -782,11 +800,11 @@ d2l.claim(unscaled > 1.3 * full and not overflowed < 2, "both bad scales should 
 d2l.Table(rows, {"loss scale": ",", "final loss": ".2f"})
 
 # %% [markdown]
-# Without scaling, what is left of the gradient points far off course. So `float16` learns much
-# less, and no message tells you so. With a good scale it matches `float32`, and with too large a
-# one it overflows. Frameworks find the scale as they go: when a step overflows, they skip the step
-# and halve the scale. After many good steps, they double the scale (exercise 1). `bfloat16` needs
-# none of this, which has made it the usual choice for large models.
+# Without scaling, what is left of the gradient is badly wrong. So `float16` learns much less, and
+# no message tells you so. With a good scale it matches `float32`, and with too large a one it
+# overflows. Frameworks find the scale as they go: when a step overflows, they skip the step and
+# halve the scale. After many good steps, they double the scale (exercise 1). `bfloat16` needs none
+# of this, which has made it the usual choice for large models.
 #
 # You will also hear of two formats on recent GPUs. **TF32** is not for storing: the GPU rounds
 # `float32` matrices to it inside a product, to go faster. **FP8** has only 8 bits, split in either
@@ -893,9 +911,9 @@ print(f"1 + 1000 updates = {weight.asscalar():.3f}")
 # %% [markdown]
 # Mixed precision is *faster* only if the processor has **instructions** for multiplying 16-bit
 # numbers. On an NVIDIA GPU, those run on its **Tensor Cores**. Without such instructions, each
-# number is converted to `float32` and back. Below is an earlier run of our GPT in PyTorch, whose
-# times may differ from today's, on a CPU with such instructions, and again with the instructions
-# switched off. Beside those is a published run, of a larger model on a GPU [5].
+# number is converted to `float32` and back. The table has two recorded runs of our GPT, in PyTorch,
+# on one CPU: with such instructions, and with them switched off. Beside those is a published run,
+# of a larger model on a GPU [5].
 
 # %% tags=["pytorch", "record"]
 A, half = (torch.randn(512, 512, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
@@ -933,7 +951,7 @@ d2l.recorded_on_a_gpu("08", quiet=True) or d2l.Table(rows, {"memory": ".0%", "ti
 #
 # ## Summary
 #
-# - Training in `float32` needs up to 8 bytes for each weight with SGD, and 16 with Adam. It also
+# - Training in `float32` needs about 8 bytes for each weight with SGD, and 16 with Adam. It also
 #   keeps the activations for the backward pass, and those grow in a straight line with the batch
 #   size.
 # - Gradient accumulation gives the whole batch's gradient, if the shares go by size, and if no

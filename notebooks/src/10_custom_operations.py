@@ -13,8 +13,11 @@
 # formula reads and writes whole arrays.
 #
 # The cure is to write an operation of your own, as two functions: one for the value, and one for
-# the gradient. The framework takes the second on trust, so you also learn to test it. At the end,
-# you read an operation in C++, predict how much it will speed up a whole network, and check.
+# the gradient. By the end, you can:
+#
+# - write such an operation, and make a layer of it;
+# - test its gradient, which the framework takes on trust;
+# - predict how much a faster operation will speed up a whole network.
 #
 # **You need:** backward functions and vector-Jacobian products from [chapter
 # 09](09_autograd_mechanics.ipynb), and the cost of memory from [chapter
@@ -411,9 +414,9 @@ table
 # %% [markdown]
 # The repair is wrong at just one point. Both $\max(x, 0)$ and $|x|$ have a corner at zero. In the
 # sum, the two corners cancel, and leave a smooth curve. But autograd sees the terms one at a time,
-# and *at* a corner it takes the slope to be 0. Exact zeros do occur: for instance, where an input
-# is padded with zeros, and the bias is still at its starting value of zero. With its own slope, the
-# operation is right everywhere.
+# and at these two corners it takes the slope to be 0. Exact zeros do occur: for instance, where an
+# input is padded with zeros, and the bias is still at its starting value of zero. With its own
+# slope, the operation is right everywhere.
 #
 # Sometimes we even want a *wrong* gradient. To save memory, a finished model's weights are often
 # rounded to evenly spaced values, or **levels**, which is called **quantisation**. We would like to
@@ -437,8 +440,8 @@ straight_through = elementwise(rounded, slope=lambda x: 1)
 # registered gets trained, saved, or moved to a GPU with the model. Ours has a weight and a bias,
 # which are **parameters**. It also has the `spacing` of its levels, which must be saved but not
 # trained. The starting weights have a standard deviation of $1/\sqrt{\text{inputs}}$, and we space
-# the levels four times that far apart. That is very coarse. Any weight within two standard
-# deviations of zero is rounded to zero, and 95% of them are.
+# the levels four times that far apart. That is very coarse. A weight within half a spacing of zero
+# is rounded to zero. That is two standard deviations, which takes in 95% of the weights.
 
 
 # %% tags=["pytorch"]
@@ -634,12 +637,12 @@ def both_passes(fn, arrays, V):
 
 
 # %% [markdown]
-# Each operation in `composed` is a kernel of its own. The squaring, the mean and the scaling work
-# on whole arrays. The first reads $x$ and writes the squares. The second reads the squares. The
-# third reads $x$ again, and writes $y$. That makes five trips to memory. A **fused** kernel does
-# the whole job on one row before it moves to the next. The row stays in the nearest cache, so $x$
-# is fetched once, and $y$ is written once. That is two trips in place of five, which suggests about
-# 2.5 times the speed.
+# Each operation in `composed` is a kernel of its own. Three of them work on whole arrays: the
+# squaring, the mean and the scaling. The first reads $x$ and writes the squares. The second reads
+# the squares. The third reads $x$ again, and writes $y$. That makes five trips to memory. A
+# **fused** kernel does the whole job on one row before it moves to the next. The row stays in the
+# nearest cache, so $x$ is fetched once, and $y$ is written once. That is two trips in place of
+# five, which suggests about 2.5 times the speed.
 
 # %% [markdown]
 # ![Composed, three kernels each go to main memory: squaring reads x and writes the squares, the
@@ -647,12 +650,21 @@ def both_passes(fn, arrays, V):
 # y.](../figures/10_fusion.svg)
 
 # %% [markdown]
-# We need the gradient too. Let $v$ be the gradient of the row $y$. Each $x_j$ affects the loss
-# directly, through $y_j = r x_j$, and also through $r$. For a row of $n$ numbers, the mean square
-# changes at the rate $2 x_j / n$, and $r$ is the mean square raised to the power $-\frac12$. So
-# $\partial r / \partial x_j = -r^3 x_j / n$, and the gradient of $x_j$ is
+# We need the gradient too. Let $v$ be the gradient of the row $y$, which has $n$ numbers. Each
+# $x_j$ reaches the loss by two routes, and their gradients add.
 #
-# $$r v_j + \Big(\sum_k v_k x_k\Big) \frac{\partial r}{\partial x_j} = r \left(v_j - x_j\, r^2\, \frac1n \sum_k v_k x_k\right) .$$
+# 1. **Directly**, through $y_j = r x_j$. That brings $r v_j$.
+# 2. **Through $r$**, which multiplies the whole row, so its own gradient is $\sum_k v_k x_k$. A
+#    nudge to $x_j$ changes the mean square at the rate $2 x_j / n$. And $r$ is the mean square to
+#    the power $-\frac12$, so it changes at the rate $-\frac12 r^3 \cdot 2 x_j / n$.
+#
+# So the gradient of $x_j$ is
+#
+# $$r v_j - \frac{r^3 x_j}{n} \sum_k v_k x_k = r\,(v_j - x_j\, s), \qquad \text{where} \quad s = r^2\, \text{mean}(vx) .$$
+#
+# The whole row shares one $s$, which the code calls `shared`. Take our row $x = (1, 7)$, whose $r$
+# is 0.2, and $v = (1, 0)$. Then $s = 0.04 \cdot 0.5 = 0.02$, and the gradient is $0.2 \cdot (1 -
+# 0.02,\; 0 - 0.14) = (0.196, -0.028)$. Raising $x_2$ lowers $y_1$, as it should.
 #
 # Here are both kernels. Read `for (j = 0; j < n; j++)` as Python's `for j in range(n)`, and ignore
 # `static`, `void` and `const`. `template` lets `T` stand for `float` or `double`, so that we can

@@ -132,10 +132,11 @@ MISTAKES = {
 # half of them.
 #
 # First find out what it wastes: give it a `decode` and an `augment` that count their calls, and run
-# three epochs. The judge does the same. It expects exactly one call of `decode` for each file in
-# all, and one call of `augment` for each batch, in the epoch that uses it. Every epoch must still
-# hold each example once, in a new order, and with new flips. The last batch may be short. When you
-# pass, time both loaders on section 4's files.
+# three epochs. The judge does the same. Over the three epochs, it expects each file to be decoded
+# just once, and one call of `augment` for each batch, in the epoch that uses it. Every epoch must
+# still hold each example once, in a new order, and with new flips. The last batch may be short. Use
+# no worker processes, whose calls the judge cannot count. When you pass, time both loaders on
+# section 4's files.
 
 
 # %% tags=["pytorch"]

@@ -11,9 +11,11 @@
 # the time, and the usual reason is that the GPU spends most of its day *waiting*: for Python to
 # give it the next job, or for the next batch of data to be ready.
 #
-# In this chapter you learn to see that waiting, and to remove it. First you build a queue of work
-# like a GPU's, and draw its timeline. Then you take a real training run that is starved of data,
-# find the cause, and more than double its speed without touching the model.
+# In this chapter you learn to see that waiting, and to remove it. By the end, you can:
+#
+# - write a loop that lets Python and the device work at the same time;
+# - find out why a run is starved of data, and more than double its speed;
+# - predict how many loading workers you need, and when they will not help.
 #
 # The whole chapter runs on a CPU, and uses a GPU if you have one.
 #
@@ -668,7 +670,7 @@ for name, times in {"Waiting": waiting, "Computing": computing}.items():
 #
 # Let's try it. We start with the easy case, a slow disk and a GPU. Neither needs our CPU, so we
 # replace each with a sleep. `d2l.SlowBatches(..., delay=...)[i]` sleeps for 60 ms, and then returns
-# batch `i`. A training step sleeps for 20, and the loop waits for it. The workers are real.
+# batch `i`. A training step sleeps for 20 ms, and the loop waits for it. The workers are real.
 
 
 # %%
@@ -771,8 +773,8 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:], ".1f"))
 # %% [markdown]
 # With no workers, the device is idle for most of the epoch. One worker overlaps loading with
 # computing, but loading is the slower, so it sets the pace. Two deliver their batches in pairs,
-# since they started together. Four can keep up, although each batch still takes a moment to arrive.
-# No number of workers can hide the very first batch, since that wait is the latency.
+# since they started together. Four can keep up, apart from a millisecond or so to hand each batch
+# over. No number of workers can hide the very first batch, since that wait is the latency.
 #
 # ### When the workers need the processor
 #

@@ -12,9 +12,12 @@
 # happened. (Chapter 08's *activation checkpointing* is something else, and saves no files.)
 #
 # That takes more than the weights, and if you forget something, no error will tell you. It also
-# takes some care, so that a crash *during* the save cannot destroy the last good copy. In this
-# chapter you kill a real process in mid-epoch, resume in a new one, and get the same weights to the
-# last bit. Then you work out how often to save.
+# takes some care, so that a crash *during* the save cannot destroy the last good copy. By the end,
+# you can:
+#
+# - list everything that a run depends on, and save it safely;
+# - kill a real process in mid-epoch, resume, and get the same weights to the last bit;
+# - work out how often to save.
 #
 # **You need:** schedules from [chapter 04](04_momentum_and_schedules.ipynb), Adam from [chapter
 # 05](05_adaptive_optimizers.ipynb), and `d2l.launch` from [chapter 13](13_hogwild.ipynb).
@@ -367,12 +370,14 @@ def read_part(run, folder, part):
 
 
 # %% [markdown]
-# The parts belong together: weights from one step and an optimizer from another would be no use. So
-# they go into one zip file. That also stores a **checksum** of each part, a short number computed
-# from its bytes, which reveals accidental damage when it is read. The places in the schedule and in
-# the data, and the step's number, are plain Python values. We call them `counters`, and store them
-# as JSON text. Section 4 explains `atomically`, and section 3 uses `leave_out` to forget a part on
-# purpose.
+# The other two parts, the places in the schedule and in the data, are plain Python values. We keep
+# them in a dict, `counters`, with the step's number, and store that as JSON text.
+#
+# All the parts belong together: weights from one step and an optimizer from another would be no
+# use. So they go into one zip file. That also stores a **checksum** of each part, a short number
+# computed from its bytes, which reveals accidental damage. (`atomically` opens a file for a `with`
+# block, which runs at its `yield`. Section 4 explains why we need it, and section 3 uses
+# `leave_out` to forget a part on purpose.)
 
 
 # %%
@@ -414,8 +419,7 @@ def restore(path, run, leave_out=None):
 # The place in the schedule is just a number, because we compute the learning rate from it. The
 # place in the data is harder: we need this epoch's shuffled order, and how much of it we have used.
 # `d2l.Batches` has a `state_dict` for that. It stores its generator's state from the start of the
-# epoch, so that it can shuffle in the same way again. (If you train with `d2l.train`, its `History`
-# has a `state_dict` too, with the place in the data and the step.)
+# epoch, so that it can shuffle in the same way again.
 
 # %% tags=["nbval-check-output"]
 numbers = d2l.Batches(np.arange(8), batch_size=2, seed=SEED)
@@ -526,7 +530,7 @@ print(f"The second took steps {min(resumed)} to {max(resumed)}, and every bit is
 # Resume without each part, and plot the loss beside the undisturbed run's
 # alt: The validation loss of an undisturbed run, inside a grey band of other seeds. After the
 # alt: restart, the run without its weights jumps back to where it began. The other four stay close
-# alt: to the undisturbed run.
+# alt: to the undisturbed run. A close-up shows that each of those four does differ from it.
 def validation_loss(weights):
     hidden, output = weights[: 784 * 32].reshape(784, 32), weights[784 * 32 :].reshape(32, 10)
     logits = (test_images.reshape(-1, 784) @ hidden).clip(0) @ output
@@ -538,7 +542,7 @@ _, (test_images, test_labels) = d2l.load_fashion_mnist()
 usual = {step: validation_loss(weights) for step, weights in undisturbed.items()}
 others = [train(folder / "none", saving=False, seed=seed) for seed in range(SEEDS)]
 others = np.array([[*map(validation_loss, run.values())] for run in others])
-fig, ax = plt.subplots(figsize=(9, 4))
+fig, (ax, close_up) = plt.subplots(1, 2, figsize=(10.5, 3.6), width_ratios=[3, 2])
 ax.fill_between(
     list(usual), others.min(axis=0), others.max(axis=0), color="0.85", label="other seeds"
 )
@@ -548,19 +552,24 @@ for part in ["weights", "optimizer", "schedule", "place in the data", "random st
     assert not np.array_equal(resumed[STEPS], undisturbed[STEPS]), f"the {part} should matter"
     losses = {28: usual[28]} | {step: validation_loss(each) for step, each in resumed.items()}
     ax.plot(list(losses), list(losses.values()), linewidth=1, label=f"no {part}")
+    close_up.plot(list(losses), [loss - usual[step] for step, loss in losses.items()], linewidth=1)
     print(f"Without the {part}, the final loss changes by {losses[STEPS] - usual[STEPS]:+.3f}.")
 ax.axvline(28, color="0.4", linestyle=":", label="the restart")
 ax.set(xlabel="step", ylabel="validation loss")
-d2l.legend_beside(ax)
+close_up.set(xlabel="step", ylabel="change from the undisturbed run", ylim=(-0.15, 0.05))
+close_up.set_title("close up")
+close_up.axhline(0, color="k", linewidth=0.8)
+fig.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=4)
 plt.show()
 lowest, highest = others[:, -1].min(), others[:, -1].max()
 print(f"From seed to seed, the final loss runs from {lowest:.2f} to {highest:.2f}.")
 
 # %% [markdown]
-# Lost weights are obvious. Three others hardly show at all. A lost schedule does show, but it looks
-# like good luck: the run ends level with the best of the other seeds. It puts the learning rate
-# back to its peak, which happens to suit so short a run. If you reported that result, it would be
-# for a schedule that you never meant to run, and nobody could repeat it.
+# Lost weights are obvious. Three others stay well inside the grey band. The close-up reveals them,
+# but in real life you have no undisturbed run to subtract. A lost schedule does show, but it looks
+# like good luck: the run ends level with the best of the other seeds. Forgetting the schedule puts
+# the learning rate back to its peak, which happens to suit so short a run. If you reported that
+# result, it would be for a schedule that you never meant to run.
 #
 # So **a normal-looking loss proves nothing** about your checkpoints. Compare the bits, as we did.
 #
@@ -833,14 +842,19 @@ print(logits[0, :5].round(3))
 # - Save at the interval where you lose as much to saving as you expect to lose to crashes.
 # - Loading a pickle runs it. Share weights as safetensors.
 #
-# **Recipe: save and resume exactly.** Copy the whole of the next code cell into your project. It
-# saves in the way that survived section 4's kill, in the framework's own format. Its
-# `shuffled_rows` always gives the same batches, so to find our place in the data we just skip as
-# many as we have done. It keeps only the latest file (see exercise 1). The cell after it stops a
-# run between two saves, resumes it, and compares it with one that never stopped. In your own
-# project, use a lasting path in place of the temporary one. (With several workers, only rank 0's
-# random state is saved, so the others' dropout masks differ after a restart.) The [starter
-# script](../../docs/recipes.md#the-starter-script) joins this recipe to the earlier ones.
+# **Recipe: save and resume exactly.** Copy the whole of the next code cell into your project. It is
+# the method of sections 2 and 4, for *your* model and optimizer, in the framework's own format. The
+# cell after it stops a run, resumes it, and compares it with one that never stopped.
+#
+# - `shuffled_rows` always gives the same batches. So to find our place in the data, we just skip as
+#   many as we have done.
+# - It keeps only the latest file (see exercise 1). Give it a lasting path, and not the
+#   demonstration's temporary one.
+# - With several workers, only rank 0's random state is saved, so the others' dropout masks differ
+#   after a restart.
+#
+# The [starter script](../../docs/recipes.md#the-starter-script) joins this recipe to the earlier
+# ones.
 
 # %% [markdown] tags=["tensorflow"]
 # TensorFlow's `CheckpointManager` does the work of this chapter's `save`. It gives each checkpoint

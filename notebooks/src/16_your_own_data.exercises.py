@@ -121,9 +121,9 @@ MISTAKES = {
 #
 # Try sharing the steps equally first, and see how it does. Then work in rounds, and drop the worst
 # learners after each, which is called **successive halving**. The judge wants at least three such
-# cuts, after each of which the survivors train at least half as long again. One early cut would
-# work here, but not where the good candidates take longer to tell apart. (The judge uses section
-# 1's `make_model`, as it was given.)
+# cuts, and each must take the survivors to at least 1.5 times their steps so far. One early cut
+# would work here, but not where the good candidates take longer to tell apart. (The judge uses
+# section 1's `make_model`, as it was given.)
 
 # %% tags=["judge"]
 # The judge of exercise 4

@@ -382,8 +382,8 @@ class Learner:
 # steps over which that rate decays. It falls in a straight line to a tenth of its peak, and stays
 # there.
 #
-# We allow a decay so as to be fair to small batches, whose noise holds their loss up at a constant
-# rate ([chapter 04](04_momentum_and_schedules.ipynb)).
+# We allow a decay so as to be fair to small batches, whose noise holds their loss up if the
+# learning rate stays constant ([chapter 04](04_momentum_and_schedules.ipynb)).
 #
 # A `run` follows a plan until it reaches a target loss on the validation set, or blows up, or runs
 # out of steps. Only fetching the batches and the steps themselves are on the clock.
@@ -680,9 +680,9 @@ plt.show()
 
 # %% [markdown]
 # Compare the two columns of steps. On the airfoil data, large batches save more steps than the law
-# says. The noise scale may be too low. Also, each count is the best of several noisy trials, so one
-# candidate can look better than any law allows. That is why we use the laws only to narrow the
-# search. The best few candidates are usually close, and any of them would do.
+# says. They all do, so that is not luck: the law's estimate of the critical batch size is too low.
+# That is why we use the laws only to narrow the search. The best few candidates are usually close,
+# and any of them would do.
 #
 # Look at the decay too. Where it is far longer than the steps needed, the learning rate is nearly
 # constant, and the exact decay means nothing. (The decay is given in steps. An `inf` means that a
@@ -787,8 +787,8 @@ summary
 #
 # On the airfoil data, a search of many seconds has saved a fraction of one. Tuning on short runs
 # pays only if its advice holds for the long run that you really want. So we train the batch of 32
-# for 20 times as many steps as before. Our winner gets **the same number of seconds**. Each keeps
-# its peak rate, with a decay that lasts the whole run.
+# for 20 times as many steps as before. Our winner gets **about the same number of seconds**. Each
+# keeps its peak rate, with a decay that lasts the whole run.
 #
 # **Predict:** which of the two ends with the lower training loss? And which with the lower
 # validation loss?
@@ -833,11 +833,11 @@ d2l.Table(rows)
 #
 # ### On other data
 #
-# Advice that works on one table proves little. So we gave the tool ten other public tables [2], and
-# also Fashion-MNIST with a small convolutional network, with no change to its settings. We then
-# audited each verdict, which means that we raced it again, on ten further seeds. The control is a
-# rule of thumb that measures nothing: *always use 256*, tuned in the same way. This is a **recorded
-# run**, made beforehand in PyTorch.
+# Advice that works on one table proves little. So we gave this notebook, as a tool, ten other
+# public tables [2], and also Fashion-MNIST with a small convolutional network, with no change to
+# its settings. We then audited each verdict, which means that we raced it again, on ten further
+# seeds. The control is a rule of thumb that measures nothing: *always use 256*, tuned in the same
+# way. This is a **recorded run**, made beforehand in PyTorch.
 
 # %% tags=["pytorch", "record"]
 import subprocess
@@ -917,10 +917,10 @@ d2l.Table(rows)
 # best. So if you have time to tune only the learning rate and its decay, tune them at 256 and not
 # at 32.
 #
-# The tool was faster than 256 on three tables, and level with it on the other five. (The yacht
-# table has only 216 training rows, so there the two are the same.) On the white wine table, 256 is
-# fast but sometimes never arrives, and the tool kept 32. "No race" marks two small, noisy tables,
-# on which most seeds never reached the target loss even with a batch of 32.
+# By section 5's standard of 1.2 times, the tool was clearly faster than 256 on only one table. (The
+# yacht table has only 216 training rows, so there the two are the same.) On the white wine table,
+# 256 is fast but sometimes never arrives, and the tool kept 32. "No race" marks two small, noisy
+# tables, on which most seeds never reached the target loss even with a batch of 32.
 #
 # ## 7. For your report
 #

@@ -11,9 +11,12 @@
 # the usual kind, a **GPT**, and train it on the novels of Jane Austen until it starts to write
 # words. It is tiny, but it has the same parts as the famous ones.
 #
-# Then you count it. Three short formulas give its parameters, its arithmetic and its memory, and
-# you test them on your own model. By the end you can work out, on paper, how many days a model with
-# seven billion parameters would keep a GPU busy.
+# Then you count it. Three short formulas give its parameters, its arithmetic and its memory. By the
+# end, you can:
+#
+# - write a GPT, and say what each of its parts is for;
+# - count a model's parameters, FLOPs and activations, and check your counts;
+# - work out on paper how many days a model with seven billion parameters would keep a GPU busy.
 #
 # **You need:** the training loop of [chapter 03](03_minibatch_sgd.ipynb), and Adam from [chapter
 # 05](05_adaptive_optimizers.ipynb). We also use the machine's peak speed, from [chapter
@@ -485,8 +488,8 @@ print("The GPT beats these counting models:", ", ".join(beaten) or "none")
 
 # %% [markdown]
 # On Austen, the GPT soon passes the 1-gram and the 2-gram, and then has to work for the 3-gram. The
-# longer n-grams are still ahead of it. Getting past them takes a larger GPT and a few minutes of
-# training, as [chapter 23](23_speedrun.ipynb) shows.
+# longer n-grams are still ahead of it. They have read the whole text, and our GPT only a part.
+# [Chapter 23](23_speedrun.ipynb) gets past them, with a larger GPT and a few minutes of training.
 #
 # To make a model write, we **sample** from it. Starting from a **prompt**, we draw the next token
 # at random with the model's probabilities, add it to the text, and repeat.
@@ -686,7 +689,7 @@ print(f"FLOPs per token. Predicted: {flops_per_token(shape):,}, counted: {per_to
 # A million FLOPs per token, at 30,000 tokens a second, is 30 GFLOPS. With a peak of 100, the MFU is
 # 30%. Faster code could then gain at most $1 / 0.3 = 3.3$ times. Well-tuned runs on large GPUs
 # reach 40% to 50%. Those figures use the peak that the GPU's maker states. Ours use a measured
-# peak, on a far slower processor that is easier to keep busy, so they can be higher.
+# peak, on a far slower processor that is easier to keep busy, so our MFU can be higher.
 #
 # **Predict:** a model four times as wide needs about 15 times the FLOPs. Will it be 15 times as
 # slow?
@@ -856,9 +859,10 @@ print(f"The 16 bytes for each parameter come to {16 * count_parameters(shape) / 
 #
 # An NVIDIA H100 GPU has 80 GB of memory, and a peak of 989,000 GFLOPS on 16-bit numbers. We assume
 # an MFU of 40%. Large models keep their activations in 16 bits, so those take 2 bytes each, but the
-# total for each parameter is still 16 bytes ([chapter 21](21_sharding.ipynb)). We give the smaller
-# model 10 billion tokens to read, and the larger one the 2 trillion that Llama 2 read. (The real
-# GPT-2 has 124 million parameters, since its last layer reuses its token embedding.)
+# weights keep a 32-bit copy, so each parameter still needs 16 bytes ([chapter
+# 21](21_sharding.ipynb)). We give the smaller model 10 billion tokens to read, and the larger one
+# the 2 trillion that Llama 2 read. (The real GPT-2 has 124 million parameters, since its last layer
+# reuses its token embedding.)
 #
 # **Predict:** does the 7B model fit on one H100? And how long would one H100 take to train it?
 

@@ -16,6 +16,12 @@
 # gets wider, which would force you to tune every size afresh. A small correction, called **muP**,
 # holds it still, so that you can tune a narrow model and use the result for a wide one.
 #
+# By the end, you can:
+#
+# - explain what Muon does to an update, and train with it;
+# - measure whether a model's updates keep their size as it gets wider;
+# - carry a learning rate from a narrow model to a wide one.
+#
 # **You need:** momentum from [chapter 04](04_momentum_and_schedules.ipynb), AdamW from [chapter
 # 05](05_adaptive_optimizers.ipynb), and the GPT of [chapter 17](17_counting_a_transformer.ipynb).
 # We explain the singular value decomposition when we come to it.
@@ -286,7 +292,7 @@ print(f"As flat vectors, the result and the exact U V^T have a cosine of {cosine
 # %% tags=["folded"]
 # Plot the singular values after each round
 # alt: The singular values of a gradient, on a logarithmic axis, before and after one, three and
-# alt: five rounds. They start spread over two powers of ten, and end in a narrow band around 1.
+# alt: five rounds. They start spread over a huge range, and end in a narrow band around 1.
 fig, ax = plt.subplots()
 for rounds in (0, 1, 3, 5):
     label = f"after round {rounds}" if rounds else "gradient / its norm"
@@ -303,7 +309,8 @@ plt.show()
 # Each round lifts the small singular values by the same factor, until they reach the band around 1,
 # where they bounce about. (Some start below 0.01, and overshoot to 1.2.) After five rounds the
 # directions have nearly equal shares, and the result points almost the same way as the exact
-# answer. (We leave out the 64th singular value, which is zero.)
+# answer. (We leave out the 64th singular value. It is zero, because layer norms ignore a change
+# that is the same in every output, and a zero stays zero.)
 #
 # ## 3. Muon
 #
@@ -973,7 +980,8 @@ plt.show()
 # %% [markdown]
 # A star marks the best learning rate for each width. On the left, the stars move to smaller
 # learning rates as the model grows, and a learning rate that suits the narrow model is far too high
-# for the wide one. On the right they stay together, and the wider models do at least as well.
+# for the wide one. On the right they stay together, and at those rates the wider models do at least
+# as well.
 #
 # Here is what that means in practice. We tune at a width of 32, and carry that learning rate over
 # to the wider models.

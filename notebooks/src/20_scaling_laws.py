@@ -15,8 +15,11 @@
 # Surprisingly, both questions can be answered in advance. The loss of a language model falls in a
 # smooth and regular way as the model and its data grow. A formula for that fall is called a
 # **scaling law**. You fit it to small, cheap runs, and read off what a large run would do. In this
-# chapter we go through the whole procedure on GPTs that train in seconds. Then we put the law to
-# the test, on runs with 4 and 16 times the compute of any that it has seen.
+# chapter we go through the whole procedure on GPTs that train in seconds. By the end, you can:
+#
+# - fit a scaling law, and use it to share a budget between model and data;
+# - test the law on runs with 4 and 16 times the compute of any that it has seen;
+# - say how far its forecasts can be trusted.
 #
 # **You need:** Adam from [chapter 05](05_adaptive_optimizers.ipynb), and the GPT and its FLOPs from
 # [chapter 17](17_counting_a_transformer.ipynb). We explain power laws and the bootstrap when we
@@ -643,13 +646,13 @@ plt.show()
 # The law came close. Our best small runs had a loss of 1.81. For 16 times their compute it promised
 # 1.61, and we got 1.58. So it foresaw nearly nine tenths of the improvement, and its error is 2% of
 # the loss. Its choice of size was good too. At 640 billion FLOPs, its model clearly beats the
-# smaller one, and is slightly ahead of the larger one.
+# smaller one, and about ties with the larger one.
 #
 # But look at the side on which it missed. At both budgets the real loss is 0.03 *below* the
-# prediction, at or just beyond the lower edge of the interval. The bootstrap only measures how much
-# the fit depends on the choice of points. It assumes that the *form* of the law is right, and the
-# form is not exact. Our law flattens out a little too soon. The lower panel held a warning: the
-# last two stars already lie below the band. So when you **extrapolate**, or predict beyond the
+# prediction, and that is at the interval's lower edge, or beyond it. The bootstrap only measures
+# how much the fit depends on the choice of points. It assumes that the *form* of the law is right,
+# and the form is not exact. Our law flattens out a little too soon. The lower panel held a warning:
+# the last two stars already lie below the band. So when you **extrapolate**, or predict beyond the
 # range of your data, expect errors that can be larger than the interval.
 #
 # ## 5. The same law for real models
@@ -769,11 +772,12 @@ for epochs in (4, 16, 64):
     print(f"With {epochs} epochs, the validation loss is {harm:.2f} nats higher than with one.")
 
 # %% [markdown]
-# Four epochs are as good as new text, and sixteen do real harm: in section 2, *halving* the budget
-# cost only about 0.1 nats. After that, the two curves move quickly apart. The model has begun to
-# learn its few sequences by heart, so its training loss falls while it gets worse on everything
-# else. That is **overfitting**. Muennighoff and others found much the same with models of up to 9
-# billion parameters: up to about four epochs, repeated text is nearly as good as new [5].
+# Four epochs are as good as new text, and sixteen do real harm. For comparison, *halving* the
+# budget cost about 0.1 nats in section 2. After that, the two curves move quickly apart. The model
+# has begun to learn its few sequences by heart, so its training loss falls while it gets worse on
+# everything else. That is **overfitting**. Muennighoff and others found much the same with models
+# of up to 9 billion parameters: up to about four epochs, repeated text is nearly as good as new
+# [5].
 #
 # ### The cost of using the model
 #
@@ -818,7 +822,8 @@ d2l.Table(rows, dict.fromkeys(rows[0], ",.0f") | {"share of Chinchilla's cost": 
 # - The best $N$ and the best $D$ each grow about as the square root of the budget. For large
 #   models, $D$ is about $20N$.
 # - $L = E + A/N^\alpha + B/D^\beta$ can be fitted to small runs, and predicts larger ones. Its
-#   predictions are more certain than its five numbers, but their intervals widen with distance.
+#   predictions are more certain than its five numbers, but a distant one can miss its interval, as
+#   ours did.
 # - Tune the small runs, and stretch the schedule to each. Test the law on a run that it has not
 #   seen.
 # - A few epochs are nearly as good as new text. If the model will be used a lot, then make it

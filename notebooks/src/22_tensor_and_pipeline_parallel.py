@@ -15,10 +15,15 @@
 # The alternative is **model parallelism**: leave the weights where they are, and send the
 # activations to them. There are two ways to cut a model. **Tensor parallelism** cuts every layer,
 # so that several workers share each matrix product. **Pipeline parallelism** cuts between layers,
-# so that each worker is one station on an assembly line. You will build both in real processes,
-# check their gradients against the unsplit model's, and measure what each costs. Neither is a way
-# to make a small model fast. You cut a model because it does not fit, or because the batch is too
-# small to share among more workers.
+# so that each worker is one station on an assembly line. Neither is a way to make a small model
+# fast. You cut a model because it does not fit, or because the batch is too small to share among
+# more workers.
+#
+# By the end, you can:
+#
+# - build both in real processes, and check their gradients against the unsplit model's;
+# - predict the traffic of the first, and the idle time of the second;
+# - choose a way to spread a model over a cluster.
 #
 # **You need:** gradient accumulation and recomputation from [chapter
 # 08](08_memory_and_precision.ipynb), custom gradients from [chapter
@@ -620,10 +625,10 @@ assert off > 0, "without `enter`, some gradients should be wrong. WORKERS must b
 print(f"Without `enter`, {off} of its {len(want)} gradients are wrong.")
 
 # %% [markdown]
-# They are right, because `enter` has already added up the gradient that flows back to them. We also
-# tried removing `enter`. Nothing crashes, and the forward pass is the same, so the loss is too. But
-# nearly all the gradients are silently wrong. Only the last few layers, which the backward pass
-# reaches before any `enter`, are right.
+# The embeddings' gradients are right, because `enter` has already added up the gradient that flows
+# back to them. We also tried removing `enter`. Nothing crashes, and the forward pass is the same,
+# so the loss is too. But nearly all the gradients are silently wrong. Only the last few layers,
+# which the backward pass reaches before any `enter`, are right.
 #
 # Now for the price. Each block makes four all-reduces in a step, two in each direction. Each one
 # sends an **activation**: here, the tensor that passes between layers, with a vector of the model's
@@ -693,15 +698,14 @@ d2l.Table(
 # Each forward pass leaves activations behind for its backward pass, so a stage holds those of all
 # $m$ micro-batches at once.
 #
-# **1F1B**, for *one forward, one backward*, mends that. A stage starts with one forward pass for
-# itself, and one for each later stage. From then on it alternates, so that each backward pass frees
-# the memory for the next forward pass. The step is as long as GPipe's, though this diagram is drawn
-# at twice the scale.
+# **1F1B**, for *one forward, one backward*, mends that. A stage starts with one forward pass, plus
+# one more for each stage that comes after it. From then on it alternates, so that each backward
+# pass frees the memory for the next forward pass. The step is just as long as GPipe's.
 
 # %% [markdown]
-# ![The 1F1B schedule for three stages and four micro-batches. The first stage does three forward
-# passes, and then alternates. The last stage alternates from the start. The step takes as long as
-# with GPipe.](../figures/22_1f1b.svg)
+# ![GPipe above 1F1B, for three stages and four micro-batches. In 1F1B, the first stage does three
+# forward passes, and then alternates. The last stage alternates from the start. The step takes as
+# long as with GPipe.](../figures/22_1f1b.svg)
 
 
 # %% tags=["nbval-check-output"]
@@ -1063,8 +1067,8 @@ d2l.Table(rows, dict.fromkeys(list(rows[0])[1:5], ".2f"))
 #
 # The formula for the speed-up also assumes that the work stays the same, and the column "computing
 # time" checks that. A value above 1 means that small micro-batches have made the work itself
-# slower. So each doubling of $m$ gains less than the one before, and the last gains little or
-# nothing. Large runs get a small bubble from a large batch, and not from tiny micro-batches.
+# slower. With both effects, the last doubling of $m$ gains little or nothing. Large runs get a
+# small bubble from a large batch, and not from tiny micro-batches.
 
 # %% [markdown] tags=["mxnet"]
 # (Our MXNet worker also had to push zeros for each message that was not its own. With a direct
@@ -1275,9 +1279,18 @@ print("Stages on two contexts give the unsplit model's gradients.")
 # %% [markdown]
 # ## 6. Which should you use?
 #
-# Large runs use several kinds of parallelism at once. Groups of $t$ GPUs share each layer, $p$ such
-# groups form a pipeline, and $d$ copies of that pipeline share out the batch. That takes
-# $t \times p \times d$ GPUs, and is called **3D parallelism**.
+# Here are the four ways to use more workers, side by side.
+#
+# | Way | What a worker holds | What it sends in a step | Its weakness |
+# |:--|:--|:--|:--|
+# | Data parallel | the whole model | the gradients, once | the model must fit |
+# | ZeRO, stage 3 | a shard of every array | the weights twice, and the gradients | needs enough data on each worker |
+# | Tensor parallel | a slice of every layer | four activations for each block | needs very fast links |
+# | Pipeline | a few whole layers | an activation, and its gradient | the bubble |
+#
+# Large runs use several kinds at once. Groups of $t$ GPUs share each layer, $p$ such
+# groups form a pipeline, and $d$ copies of that pipeline share out the batch. That takes $t \times
+# p \times d$ GPUs, and is called **3D parallelism**.
 
 # %% [markdown]
 # ![Sixteen GPUs in four machines. The four GPUs of a machine are tensor parallel. Two machines side
@@ -1315,8 +1328,8 @@ d2l.Table(rows)
 # On 384 GPUs the two ways are close. On 1,536, ZeRO leaves each GPU with a single sequence, for
 # which it must fetch all the weights twice, and its speed falls to under a third. The cut model has
 # only 16 copies to share the batch among. With one sequence in each micro-batch, its bubble grows
-# from 0.03 to 0.11. That predicts a step that is $1.11 / 1.03 = 1.08$ times as long, and that is
-# what they measured.
+# from 0.03 to 0.11. That predicts a step that is $1.11 / 1.03 = 1.08$ times as long, and they
+# measured $153 / 141 = 1.09$.
 #
 # So choose in this order, and let a short trial on the real cluster decide between close plans.
 #
