@@ -222,12 +222,12 @@ def simulated(rng, original, ratio, noise):
 
     def new_process():
         assert luck, "it starts more than 20 processes"
-        its_ratio, left = ratio * luck.pop(), len(faults)
+        its_ratio, left, pace = ratio * luck.pop(), len(faults), rng.uniform(0.5, 2)
 
         def seconds(layer):
             assert faults, "it takes more than 400 timings"
             drift = (1 + 2 * noise) ** (left - len(faults))
-            return drift * faults.pop() * (1 if layer is original else its_ratio)
+            return pace * drift * faults.pop() * (1 if layer is original else its_ratio)
 
         return seconds
 
@@ -337,6 +337,10 @@ MISTAKES = {
         "        for row in times:",
         "        times = np.transpose([[seconds(x) for _ in range(4)] for x in layers])"
         "\n        for row in []:",
+    ),
+    "never times the original": (
+        "        for row in times:",
+        "        times[:] = 1, seconds(layers[1])\n        for row in []:",
     ),
     "stays in one process": (
         "    for _ in range(processes):",

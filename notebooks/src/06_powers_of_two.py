@@ -10,8 +10,8 @@
 # Open almost any training script, and the batch size is 32, 64, 128 or 256. Ask why, and you will
 # hear that hardware likes powers of two. Would a batch of 129 really be slower?
 #
-# On our CPU it would, by about 1%. That is so small that it is hard to measure at all, and learning
-# how is worth more than the answer. By the end, you can:
+# On our CPU it would, by between 0.3% and 1.6% in a typical run. That is so small that it is hard
+# to measure at all, and learning how is worth more than the answer. By the end, you can:
 #
 # - say which sizes hardware really cares about, and why;
 # - measure a difference of 1% without fooling yourself;
@@ -300,7 +300,7 @@ plt.show()
 
 # %% [markdown]
 # Single rounds are spread over more than 10%, and yet the interval is under 2% wide. Four times the
-# rounds would halve it again. So a small difference needs **many short rounds**.
+# rounds would halve its width. So a small difference needs **many short rounds**.
 #
 # ## 4. Our own test
 #
@@ -513,8 +513,8 @@ d2l.recorded_on_a_gpu("06", quiet=True)
 # %% [markdown]
 # On this scale a percent or two cannot even be seen, and all of our sizes lie on one curve. The
 # V100's squares fall more gently, so the gain from a larger batch depends on the hardware and the
-# network. What counts is whether the batch is *large*, since a large one shares each step's fixed
-# costs among more examples.
+# network. In training, what counts is whether the batch is *large*, since a large one shares each
+# step's fixed costs among more examples.
 #
 # ## 5. Reading utilisation
 #

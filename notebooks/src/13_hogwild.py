@@ -400,9 +400,9 @@ assert lost["add in place"] == 0, "assign_add should lose nothing"
 #
 # Each example is a **centre** word from the text, one word that really stood near it, and three
 # words drawn at random. Every word has two rows in the table: one for when it is the centre, and
-# one for when it is a candidate. The model scores a candidate by the dot product of the two rows.
-# It is trained to give the real neighbour a high score, and the random ones low scores. This is
-# called **negative sampling**.
+# one for when it is a candidate. The model scores a candidate by the dot product of its row with
+# the centre's. It is trained to give the real neighbour a high score, and the random ones low
+# scores. This is called **negative sampling**.
 
 # %% tags=["setup"]
 import re
@@ -539,9 +539,9 @@ def new_table(values):
 
 # %% [markdown]
 # We race by the clock, to a fixed loss, so any harm from lost updates counts against Hogwild. Every
-# run starts from the same table, and works through the same batches. Two workers take turns at
-# them, 16 batches at a time. Ten times in each run, they pause while rank 0 measures the loss on a
-# sixth novel, which they never train on, and that pause is off the clock.
+# run starts from the same table, and works through the same batches. Two workers share them out, in
+# groups of 16. Ten times in each run, they pause while rank 0 measures the loss on a sixth novel,
+# which they never train on, and that pause is off the clock.
 
 
 # %% tags=["setup"]
@@ -701,8 +701,9 @@ def share_lost(rank, table, lock, barrier):
 print(f"{on_two_workers(share_lost, shape=(2 * WORDS, SIZE)):.2%} of the updates are lost.")
 
 # %% [markdown]
-# Sharing a row is common. But an update is lost only if both workers write that row in the same few
-# nanoseconds, and that is rare. To SGD, a few missing updates are just a little more noise.
+# Sharing a row is common. But as with section 2's adding in place, an update is lost only if both
+# workers write that row in the same few nanoseconds, and that is rare. To SGD, a few missing
+# updates are just a little more noise.
 #
 # Did the table learn
 # anything? Here are the words whose vectors point most nearly the same way as a few of ours.
@@ -1005,9 +1006,8 @@ d2l.Table(rows)
 # - Without a lock, workers that write to shared memory lose updates.
 # - Hogwild accepts those losses, which were very few in our test. It was made for sparse models,
 #   such as tables of embeddings.
-# - Early in training, our word vectors could use 64 simulated workers. On our dense network, the
-#   best learning rate soon fell as fast as we added them, whether they waited for each other or
-#   not.
+# - Early in training, our word vectors could use 64 simulated workers. Our dense network levelled
+#   off at its critical batch size, whether they waited for each other or not.
 #
 # **Recipe: Hogwild.** Copy the whole of the next code cell into your project. The cell after it is
 # a demonstration, on a table of embeddings, with a [`loss_fn`](../../docs/recipes.md#your-loss) for
