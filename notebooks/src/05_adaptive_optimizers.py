@@ -760,8 +760,8 @@ plt.show()
 
 # %% [markdown]
 # Each dot is a word. With momentum, a rare word's row hardly moves, since few tokens contribute to
-# its gradient. Even a common word's row moves less in the embedding than in the output layer. Adam
-# divides each weight's gradient by its typical size, so it moves them all about equally.
+# its gradient. Most rows also move far less in the embedding than in the output layer. Adam divides
+# each weight's gradient by its typical size, so it moves them all about equally.
 #
 # **Third, is that the cause?** If so, momentum should catch up once we set the learning rates by
 # hand. First we give each *table* a learning rate of its own. Then we also give each *row* one. How
